@@ -1,0 +1,1 @@
+"""Fast, reliable messages between Python processes."""

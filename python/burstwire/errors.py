@@ -1,0 +1,82 @@
+"""The exceptions. Each derives from `Error` and from the built-in that fits."""
+
+__all__ = [
+    "AuthError",
+    "BrokenPipe",
+    "BufferTooSmall",
+    "Closed",
+    "ConfigError",
+    "Error",
+    "MessageTooLarge",
+    "PeerLost",
+    "Rejected",
+    "Timeout",
+    "Unreachable",
+]
+
+
+class Error(Exception):
+    """The base of every burstwire exception."""
+
+    #: How many messages went before `send_many` raised this.
+    sent: int
+
+
+class Closed(Error, EOFError):
+    """The peer ended its stream cleanly, and every message has been read."""
+
+
+class PeerLost(Error, ConnectionError):
+    """The peer died, aborted, fell silent or broke the protocol."""
+
+    #: From `close` and `flush`: the bytes that the peer never confirmed.
+    unconfirmed: int = 0
+
+
+class Unreachable(Error, ConnectionError):
+    """Nothing listens at the address, or no path leads there."""
+
+
+class Rejected(Error, ConnectionError):
+    """The listener refused the connection. Raise it in `on_request` to refuse one."""
+
+
+class AuthError(Error, ConnectionError):
+    """The two ends do not hold the same secret."""
+
+
+class BrokenPipe(Error, BrokenPipeError):
+    """The peer has closed the connection, or this end has shut down sending."""
+
+    #: From `close` and `flush`: the bytes that the peer never confirmed.
+    unconfirmed: int = 0
+
+
+class ConfigError(Error, ValueError):
+    """An address, option or environment variable is not valid."""
+
+
+class MessageTooLarge(Error, ValueError):
+    """The message is longer than `max_message_size`."""
+
+
+class BufferTooSmall(Error, ValueError):
+    """The next message does not fit the buffer. It stays queued."""
+
+    #: The size of that message.
+    needed: int
+
+
+class Timeout(Error, TimeoutError):
+    """The call's time ran out."""
+
+    #: From `close` and `flush`: the bytes that the peer has not confirmed.
+    unconfirmed: int = 0
+
+
+class InvalidState(Error, ValueError):
+    """The object is closed, or was inherited through `fork`. Like a closed file's, it is a `ValueError`."""
+
+
+class BindError(Error, OSError):
+    """The operating system refused the endpoint's address or resources; `errno` says why."""
