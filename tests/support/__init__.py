@@ -1,0 +1,1 @@
+"""Fixtures and harnesses shared by the tests and the benchmarks."""
