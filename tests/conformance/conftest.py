@@ -1,0 +1,23 @@
+import pytest
+
+from tests.support import world as worlds
+
+#: The near side's API: a module with `Endpoint`, `listen`, `connect` and `Selector`, whose calls block.
+#: Another face joins through an adapter of that shape. The far side always uses `burstwire` itself.
+FACES = {"sync": "burstwire"}
+
+
+def pytest_generate_tests(metafunc):
+    worlds.parametrize(metafunc, (*worlds.REAL, "sim"))
+
+
+@pytest.fixture(params=FACES.values(), ids=FACES.keys())
+def world(request, transport):
+    with worlds.World.for_test(request, transport, request.config.getoption("--host"), request.param) as made:
+        yield made
+
+
+@pytest.fixture
+def pair(world):
+    """The near and the far end of one connection."""
+    return world.pair()

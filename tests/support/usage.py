@@ -1,0 +1,21 @@
+"""What the calling process uses."""
+
+import os
+import time
+from pathlib import Path
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def resident():
+    """Bytes of memory, shared mappings included."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def cpu_share(function, *args):
+    """The share of one core that all threads together use while `function` runs."""
+    cpu, wall = time.process_time(), time.monotonic()
+    function(*args)
+    return (time.process_time() - cpu) / (time.monotonic() - wall)
