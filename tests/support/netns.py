@@ -18,7 +18,7 @@ import shutil
 import subprocess
 import sys
 
-TOOLS = ("ip", "nft", "ethtool", "nsenter")
+TOOLS = ("ip", "ss", "tc", "nft", "ethtool", "nsenter")
 
 _CLONE_NEWNET = 0x40000000
 _OFFLOADS = ("tso", "gso", "gro", "tx-udp-segmentation", "tx-gso-list")
@@ -120,7 +120,7 @@ class Namespace:
         self.run("ethtool", "-K", self.device, *[word for name in features for word in (name, state)])
 
     def limit_rate(self, megabits, queue_ms=20):
-        """Make the way out a slow link with one tail-drop queue. Needs `tc`."""
+        """Make the way out a slow link with one tail-drop queue."""
         shape = ["rate", f"{megabits}mbit", "burst", "32k", "latency", f"{queue_ms}ms"]
         self.run("tc", "qdisc", "replace", "dev", self.device, "root", "tbf", *shape)
 

@@ -154,3 +154,8 @@ def _release(things):
         # The test may have left it broken, or its peer gone.
         with contextlib.suppress(bw.Error):
             thing.abort() if hasattr(thing, "abort") else thing.close()
+
+
+def heavy(*values, seconds=900):
+    """A test case that runs only with --soak."""
+    return pytest.param(*values, marks=[pytest.mark.soak, pytest.mark.timeout(seconds)])
