@@ -1,0 +1,1 @@
+"""Benchmarks: `pytest benches` times burstwire alone, `python -m benches.compare` beside its peers."""

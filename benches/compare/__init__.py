@@ -1,0 +1,1 @@
+"""burstwire beside other libraries: two processes, interleaved rounds, ratios of medians."""
