@@ -71,13 +71,14 @@ def main():
     skipped |= {f"{row.link} rows": why for row in rows if (why := launch.link_obstacle(row.link))}
     libraries = [library for library in libraries if library not in skipped]
     runnable = [row for row in rows if f"{row.link} rows" not in skipped]
+    busy_before = report.busy_cores()
     try:
         summaries = list(measure(runnable, libraries, options.rounds, options.seconds))
     except launch.Failed as error:
         sys.exit(f"error: {error}")
 
     result = {"machine": report.machine(libraries), "rounds": options.rounds, "seconds": options.seconds}
-    result |= {"rows": summaries, "skipped": skipped}
+    result |= {"rows": summaries, "skipped": skipped, "busy_cores": max(busy_before, report.busy_cores())}
     if options.json:
         print(json.dumps(result, indent=2))
     else:

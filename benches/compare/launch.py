@@ -15,6 +15,9 @@ from tests.support import netns
 
 ROOT = Path(__file__).resolve().parents[2]
 
+_MPI_OPTIONS = "-n 2 --allow-run-as-root --oversubscribe --bind-to core:overload-allowed"
+_MPI_OPTIONS += " --mca pml ob1 --mca btl self,sm"
+
 
 class Failed(Exception):
     """A worker died or hung. Its own error is on standard error."""
@@ -86,17 +89,7 @@ def run(library, link, places, jobs, seconds):
 
     with contextlib.ExitStack() as stack:
         if library == MPI:
-            options = [
-                "--allow-run-as-root",
-                "--oversubscribe",
-                "--mca",
-                "pml",
-                "ob1",
-                "--mca",
-                "btl",
-                "self,sm",
-            ]
-            processes = [worker(places[0], launcher=[_mpirun(), "-n", "2", *options])]
+            processes = [worker(places[0], launcher=[_mpirun(), *_MPI_OPTIONS.split()])]
         else:
             follower = worker(places[1])
             if not (address := follower.stdout.readline().strip()):

@@ -276,6 +276,12 @@ class Tcp(Channel):
 class PolledTcp(Tcp):
     """Never sleeps. It spins on `poll`, which costs less than the exception of a failed `recv`."""
 
+    def __init__(self, link, host, address, announce):
+        super().__init__(link, host, address, announce)
+        # Two spinners that land on one core take a time slice for each message.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[0 if address else 1 % len(cores)]])
+
     def _poller(self):
         poller = select.poll()
         poller.register(self.socket, select.POLLIN)

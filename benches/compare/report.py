@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import statistics
+import time
 from pathlib import Path
 
 from rich import box
@@ -13,6 +14,18 @@ from rich.table import Table
 
 from benches.compare.libraries import LIBRARIES
 from benches.compare.rows import OURS
+
+
+def busy_cores(seconds=0.1):
+    """How many cores other programs keep busy. Call it while no worker runs."""
+
+    def ticks():
+        user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
+        return user + nice + system
+
+    before = ticks()
+    time.sleep(seconds)
+    return (ticks() - before) / os.sysconf("SC_CLK_TCK") / seconds
 
 
 def machine(libraries):
@@ -97,4 +110,8 @@ def show(report):
         "A ratio above 1 favours burstwire. Latency is half a round trip. CPU time covers both processes.",
         *(f"Skipped {what}: {why}" for what, why in report["skipped"].items()),
     ]
+    if report["busy_cores"] >= 0.5:
+        notes.append(
+            f"Other programs kept {report['busy_cores']:.1f} cores busy: do not trust these figures."
+        )
     console.print("\n".join(notes), markup=False)
