@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from burstwire.cli import perf, recv, send
+from burstwire.cli import path, perf, recv, send
 from burstwire.cli._common import Failure, say
 from burstwire.errors import ConfigError, Error
 
 __all__ = ["main"]
 
-_COMMANDS = (perf, send, recv)
+_COMMANDS = (perf, send, recv, path)
 _EPILOG = """\
 Exit status: 0 on success, 1 on failure, 2 for a bad argument or setting, 130 after Ctrl-C.
 Parameters come from the environment, as in BURSTWIRE_WINDOW=16M."""
