@@ -28,7 +28,7 @@ pub struct UdLimits {
     /// The longest send: the port's active MTU.
     pub mtu: u32,
     /// The shortest receive buffer: the routing header and the port's largest MTU. The active MTU is not
-    /// enough, since a peer's may be larger, and a datagram that overflows its buffer ends the queue pair.
+    /// enough, since a peer's may be larger, and on Soft-RoCE an overflow is a queue pair error.
     pub recv_len: u32,
 }
 
