@@ -1,1 +1,27 @@
-//! The data path of burstwire.
+//! The data path of burstwire. It knows nothing of Python.
+//!
+//! From the bottom up: [`device`] moves datagrams, [`ring`] and [`completion`] feed it, `reliable` makes
+//! byte streams of them, and [`engine`] runs all the streams of an endpoint. [`shm`] is the other way to
+//! move bytes. `framing` cuts messages into records on either, and [`connection`] adds the waiting.
+
+pub mod completion;
+pub mod connection;
+mod counters;
+pub mod device;
+pub mod endpoint;
+pub mod engine;
+pub mod error;
+pub mod fragment;
+mod framing;
+pub mod poller;
+mod progress;
+mod reliable;
+pub mod ring;
+pub mod shm;
+pub mod signal;
+pub mod sys;
+pub mod wait;
+pub mod wire;
+
+pub use error::{Error, Result};
+pub use framing::{PART, Target};

@@ -1,0 +1,173 @@
+//! Python's buffers as slices, and new `bytes` objects to receive into.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+
+use burstwire_core::Target;
+use burstwire_core::sys::memory::prefer_huge_pages;
+use pyo3::exceptions::PyTypeError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyMemoryView};
+
+/// A contiguous export. While it lasts, the object cannot move or free the memory.
+pub struct View<'py>(ffi::Py_buffer, PhantomData<Python<'py>>);
+
+impl<'py> View<'py> {
+    #[inline]
+    fn get(object: &Bound<'py, PyAny>, flags: i32) -> PyResult<Self> {
+        let mut view = MaybeUninit::uninit();
+        // SAFETY: the thread is attached, and on success the call has filled the view in. Moving it is
+        // harmless, since its shape and strides, which may point into it, are never read.
+        unsafe {
+            match ffi::PyObject_GetBuffer(object.as_ptr(), view.as_mut_ptr(), flags) {
+                0 => Ok(Self(view.assume_init(), PhantomData)),
+                _ => Err(PyErr::fetch(object.py())),
+            }
+        }
+    }
+
+    #[inline]
+    pub fn writable(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let refuse = |why: String| {
+            PyTypeError::new_err(format!("recv_into needs a writable, contiguous buffer: {why}"))
+        };
+        let view = Self::get(object, ffi::PyBUF_WRITABLE | ffi::PyBUF_ND | ffi::PyBUF_FORMAT)
+            .map_err(|error| refuse(error.value(object.py()).to_string()))?;
+        if view.holds_objects() { Err(refuse("this one holds Python objects".into())) } else { Ok(view) }
+    }
+
+    fn holds_objects(&self) -> bool {
+        // SAFETY: a format that is not null is a C string that lives as long as the view.
+        let format = (!self.0.format.is_null()).then(|| unsafe { CStr::from_ptr(self.0.format) }.to_bytes());
+        // Field names stand between colons.
+        format.is_some_and(|format| {
+            format.split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O'))
+        })
+    }
+
+    #[inline]
+    fn start(&self) -> *mut u8 {
+        if self.0.len == 0 { std::ptr::dangling_mut() } else { self.0.buf.cast() }
+    }
+
+    #[inline]
+    pub fn space(&mut self) -> &mut [MaybeUninit<u8>] {
+        // SAFETY: the export is writable and this long. It is only ever copied into, so a thread that uses
+        // the buffer meanwhile sees mixed content and no worse, as with a socket.
+        unsafe { std::slice::from_raw_parts_mut(self.start().cast(), self.0.len as usize) }
+    }
+}
+
+impl Drop for View<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the view came from `PyObject_GetBuffer`, and `'py` shows that the thread is attached.
+        unsafe { ffi::PyBuffer_Release(&mut self.0) }
+    }
+}
+
+/// The bytes of something to send.
+pub enum Message<'py> {
+    Bytes(Bound<'py, PyBytes>),
+    View(View<'py>),
+}
+
+impl<'py> Message<'py> {
+    #[inline]
+    pub fn new(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        if let Ok(bytes) = object.cast_exact::<PyBytes>() {
+            return Ok(Self::Bytes(bytes.clone()));
+        }
+        View::get(object, ffi::PyBUF_SIMPLE).map(Self::View).or_else(|_| Self::gathered(object))
+    }
+
+    #[cold]
+    fn gathered(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        // SAFETY: the thread is attached and the object is alive.
+        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
+            let kind = object.get_type().name()?;
+            let hint = if kind == "str" { "; encode it first" } else { "" };
+            return Err(PyTypeError::new_err(format!(
+                "a message must be a bytes-like object, not {kind}{hint}"
+            )));
+        }
+        Ok(Self::Bytes(PyMemoryView::from(object)?.call_method0("tobytes")?.cast_into()?))
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Bytes(bytes) => bytes.as_bytes(),
+            // SAFETY: the export is this long. It is only ever copied from, so a thread that changes it
+            // meanwhile changes the message's content and no more, as with a socket.
+            Self::View(view) => unsafe { std::slice::from_raw_parts(view.start(), view.0.len as usize) },
+        }
+    }
+}
+
+/// A `bytes` object that nobody else has seen, and whose content is yet to be written.
+pub struct Blank<'py>(Bound<'py, PyAny>, usize);
+
+impl<'py> Blank<'py> {
+    /// It runs no Python code, so it may be called under a lock.
+    #[inline]
+    pub fn new(py: Python<'py>, len: usize) -> PyResult<Self> {
+        // SAFETY: the thread is attached, and a null source asks for uninitialised content.
+        let object = unsafe {
+            Bound::from_owned_ptr_or_err(py, ffi::PyBytes_FromStringAndSize(std::ptr::null(), len as _))?
+        };
+        Ok(Self(object, len))
+    }
+
+    #[inline]
+    pub fn space(&mut self) -> &mut [MaybeUninit<u8>] {
+        // SAFETY: the object is a `bytes` of this length. It is ours alone, unless it is the shared empty one.
+        unsafe {
+            std::slice::from_raw_parts_mut(ffi::PyBytes_AS_STRING(self.0.as_ptr()).cast_mut().cast(), self.1)
+        }
+    }
+
+    pub fn large(py: Python<'py>, len: usize) -> PyResult<Self> {
+        let mut blank = Self::new(py, len)?;
+        prefer_huge_pages(blank.space());
+        Ok(blank)
+    }
+
+    /// For after all of `space` has been written.
+    #[inline]
+    pub fn filled(self) -> Bound<'py, PyAny> {
+        self.0
+    }
+}
+
+/// Receives each message into a new `bytes` object, and keeps them in `C`.
+pub struct Fresh<'py, C>(pub Python<'py>, pub C);
+
+impl<'py> Target for Fresh<'py, Option<Blank<'py>>> {
+    #[inline]
+    fn reserve(&mut self, len: usize) -> Option<&mut [MaybeUninit<u8>]> {
+        Some(self.1.insert(Blank::new(self.0, len).ok()?).space())
+    }
+}
+
+impl<'py> Target for Fresh<'py, Vec<Blank<'py>>> {
+    #[inline]
+    fn reserve(&mut self, len: usize) -> Option<&mut [MaybeUninit<u8>]> {
+        self.1.push(Blank::new(self.0, len).ok()?);
+        self.1.last_mut().map(Blank::space)
+    }
+}
+
+/// Receives one message into the caller's buffer, and keeps its length.
+pub struct Given<'a>(pub &'a mut [MaybeUninit<u8>], pub usize);
+
+impl Target for Given<'_> {
+    #[inline]
+    fn reserve(&mut self, len: usize) -> Option<&mut [MaybeUninit<u8>]> {
+        self.1 = len;
+        self.0.get_mut(..len)
+    }
+}

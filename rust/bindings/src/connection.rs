@@ -1,0 +1,308 @@
+//! `burstwire.Connection`. A call that is ready keeps the interpreter; one that must wait or copy much releases it.
+
+use std::sync::Arc;
+
+use burstwire_core::sys::fork::Local;
+use burstwire_core::wait::Deadline;
+use burstwire_core::{PART, connection as core};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
+
+use crate::blocking::{block, deadline};
+use crate::buffers::{Blank, Fresh, Given, Message, View};
+use crate::errors::{config_error, own, to_exception};
+
+/// How many messages `send_many` writes under one lock.
+const BATCH: usize = 128;
+
+/// What the connection manager knows about a connection.
+#[derive(FromPyObject)]
+pub struct Details {
+    peer: Py<PyString>,
+    transport: Py<PyString>,
+    private_data: Py<PyBytes>,
+    limits: Py<PyAny>,
+    passed_over: Py<PyAny>,
+}
+
+/// Reliable, ordered messages to and from one peer. Threads may share it.
+#[pyclass(frozen, weakref, module = "burstwire")]
+pub struct Connection {
+    pub core: Local<Arc<core::Connection>>,
+    details: Details,
+    subject: String,
+}
+
+impl Connection {
+    pub fn new(py: Python<'_>, core: Arc<core::Connection>, details: Details) -> Self {
+        Self { core: Local::new(core), subject: format!("connection to {}", details.peer.bind(py)), details }
+    }
+
+    #[inline]
+    pub fn core(&self, py: Python<'_>) -> PyResult<&Arc<core::Connection>> {
+        own(py, &self.core, &self.subject)
+    }
+
+    #[inline]
+    fn send_one(&self, py: Python<'_>, message: &[u8], deadline: &mut Deadline) -> PyResult<()> {
+        let core = self.core(py)?;
+        if message.len() <= PART && core.try_send(message) {
+            return Ok(());
+        }
+        block(py, deadline, &self.subject, |wait| core.send(&[message], wait))
+    }
+
+    fn send_each(&self, bufs: &Bound<'_, PyAny>, timeout: Option<f64>, sent: &mut usize) -> PyResult<()> {
+        let py = bufs.py();
+        let (core, deadline) = (self.core(py)?, &mut deadline(py, timeout)?);
+        // Any other iterable may pause, or reuse its buffer, between one item and the next.
+        let batch = if bufs.is_exact_instance_of::<PyList>() || bufs.is_exact_instance_of::<PyTuple>() {
+            BATCH
+        } else {
+            1
+        };
+        let (mut items, mut messages) = (bufs.try_iter()?, Vec::with_capacity(batch));
+        loop {
+            messages.clear();
+            let gathered = items
+                .by_ref()
+                .take(batch)
+                .try_for_each(|item| Message::new(&item?).map(|one| messages.push(one)));
+            let slices: Vec<_> = messages.iter().map(Message::bytes).collect();
+            let mut rest = &slices[..];
+            while !rest.is_empty() {
+                let count = match core.try_send_each(rest) {
+                    0 => self.send_one(py, rest[0], deadline).map(|()| 1)?,
+                    count => count,
+                };
+                (*sent, rest) = (*sent + count, &rest[count..]);
+            }
+            if gathered.is_err() || messages.len() < batch {
+                return gathered;
+            }
+            py.check_signals()?;
+        }
+    }
+
+    #[inline]
+    fn try_receive<'py>(
+        py: Python<'py>,
+        core: &core::Connection,
+        patient: bool,
+    ) -> Option<Bound<'py, PyAny>> {
+        let mut target = Fresh(py, None);
+        core.try_receive(&mut target, 1, patient);
+        target.1.map(Blank::filled)
+    }
+
+    #[inline]
+    fn receive<'py>(&self, py: Python<'py>, mut deadline: Deadline) -> PyResult<Bound<'py, PyAny>> {
+        match Self::try_receive(py, self.core(py)?, deadline.may_block()) {
+            Some(message) => Ok(message),
+            None => self.receive_waiting(py, &mut deadline),
+        }
+    }
+
+    #[inline(never)]
+    fn receive_waiting<'py>(&self, py: Python<'py>, deadline: &mut Deadline) -> PyResult<Bound<'py, PyAny>> {
+        let core = self.core(py)?;
+        loop {
+            let len = block(py, deadline, &self.subject, |wait| core.next_size(wait))?;
+            if let Some(message) = Self::try_receive(py, core, false) {
+                return Ok(message);
+            }
+            let mut blank = Blank::large(py, len)?;
+            let space = blank.space();
+            if block(py, deadline, &self.subject, |wait| core.receive(space, true, wait))?.is_some() {
+                return Ok(blank.filled());
+            }
+        }
+    }
+}
+
+#[pymethods]
+impl Connection {
+    /// Send one message: any object with the buffer protocol. If this raises, nothing is delivered.
+    #[pyo3(signature = (buf, *, timeout = None))]
+    fn send(&self, buf: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
+        let deadline = &mut deadline(buf.py(), timeout)?;
+        match buf.cast_exact::<PyBytes>() {
+            Ok(bytes) => self.send_one(buf.py(), bytes.as_bytes(), deadline),
+            Err(_) => self.send_one(buf.py(), Message::new(buf)?.bytes(), deadline),
+        }
+    }
+
+    /// Send several buffers as one message.
+    #[pyo3(signature = (bufs, *, timeout = None))]
+    fn send_parts(&self, bufs: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
+        let py = bufs.py();
+        let (core, deadline) = (self.core(py)?, &mut deadline(py, timeout)?);
+        let parts = bufs.try_iter()?.map(|part| Message::new(&part?)).collect::<PyResult<Vec<_>>>()?;
+        let slices: Vec<_> = parts.iter().map(Message::bytes).collect();
+        if core.try_send_parts(&slices) {
+            return Ok(());
+        }
+        block(py, deadline, &self.subject, |wait| core.send(&slices, wait))
+    }
+
+    /// Send each buffer as a message. Any exception's `sent` says how many went.
+    #[pyo3(signature = (bufs, *, timeout = None))]
+    fn send_many(&self, bufs: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
+        let mut sent = 0;
+        self.send_each(bufs, timeout, &mut sent).inspect_err(|error| {
+            // An exception that takes no attributes is still the one to raise.
+            error.value(bufs.py()).setattr("sent", sent).ok();
+        })
+    }
+
+    /// Wait until the peer's library holds everything sent so far.
+    #[pyo3(signature = (*, timeout = None))]
+    fn flush(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+        let core = self.core(py)?;
+        block(py, &mut deadline(py, timeout)?, &self.subject, |wait| core.flush(wait))
+    }
+
+    /// Receive the next message. If this raises, nothing is lost.
+    #[pyo3(signature = (*, timeout = None))]
+    fn recv<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
+        self.receive(py, deadline(py, timeout)?)
+    }
+
+    /// Receive the next message into the start of a writable buffer, and return its length.
+    #[pyo3(signature = (buf, *, timeout = None))]
+    fn recv_into(&self, buf: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<usize> {
+        let py = buf.py();
+        let (core, deadline) = (self.core(py)?, &mut deadline(py, timeout)?);
+        let mut view = View::writable(buf)?;
+        let mut target = Given(view.space(), 0);
+        if core.try_receive(&mut target, 1, deadline.may_block()) == 1 {
+            return Ok(target.1);
+        }
+        let len = block(py, deadline, &self.subject, |wait| core.receive(target.0, false, wait))?;
+        Ok(len.expect("only an exact receive gives up on a message"))
+    }
+
+    /// Wait for one message, and return it with those that are ready after it, up to `limit` in all.
+    #[pyo3(signature = (limit, *, timeout = None))]
+    fn recv_many<'py>(
+        &self,
+        py: Python<'py>,
+        limit: isize,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyList>> {
+        if limit < 1 {
+            return Err(config_error(py, format!("limit={limit} is not valid: use at least 1")));
+        }
+        let first = self.receive(py, deadline(py, timeout)?)?;
+        let mut more = Fresh(py, Vec::with_capacity((limit as usize - 1).min(1024)));
+        self.core(py)?.try_receive(&mut more, limit as usize - 1, false);
+        let mut all = Vec::with_capacity(more.1.len() + 1);
+        all.push(first);
+        all.extend(more.1.into_iter().map(Blank::filled));
+        PyList::new(py, all)
+    }
+
+    /// Wait for the next message to begin, and return its length. The message stays queued.
+    #[pyo3(signature = (*, timeout = None))]
+    fn next_size(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<usize> {
+        let (core, deadline) = (self.core(py)?, &mut deadline(py, timeout)?);
+        core.try_next_size()
+            .map_or_else(|| block(py, deadline, &self.subject, |wait| core.next_size(wait)), Ok)
+    }
+
+    fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        match self.receive(py, Deadline::never()) {
+            Err(error) if error.matches(py, py.import("burstwire.errors")?.getattr("Closed")?)? => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    /// End sending. The peer reads what was sent and then gets `Closed`; receiving goes on.
+    fn shutdown(&self, py: Python<'_>) -> PyResult<()> {
+        let core = self.core(py)?;
+        py.detach(|| core.shutdown()).map_err(|error| to_exception(py, &error, &self.subject))
+    }
+
+    /// Close, waiting until the peer's library holds what was sent. An exception's `unconfirmed` says how
+    /// many bytes it may lack.
+    #[pyo3(signature = (*, timeout = None))]
+    fn close(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+        let deadline = &mut deadline(py, timeout)?;
+        self.core.get().map_or(Ok(()), |core| block(py, deadline, &self.subject, |wait| core.close(wait)))
+    }
+
+    /// Close at once, discarding what has not left yet. The peer gets `PeerLost`.
+    fn abort(&self, py: Python<'_>) {
+        if let Ok(core) = self.core.get() {
+            py.detach(|| core.abort());
+        }
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (kind, _value, _traceback, /))]
+    fn __exit__(
+        &self,
+        kind: &Bound<'_, PyAny>,
+        _value: &Bound<'_, PyAny>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        if !kind.is_none() {
+            self.abort(kind.py());
+        }
+        self.close(kind.py(), None)
+    }
+
+    /// "shm", "udp" or "verbs".
+    #[getter]
+    fn transport(&self) -> &Py<PyString> {
+        &self.details.transport
+    }
+
+    /// The size of the datagrams in use, or None on shared memory.
+    #[getter]
+    fn mtu(&self, py: Python<'_>) -> PyResult<Option<usize>> {
+        Ok(self.core(py)?.mtu())
+    }
+
+    /// The address of the peer's endpoint.
+    #[getter]
+    fn peer(&self) -> &Py<PyString> {
+        &self.details.peer
+    }
+
+    /// What the peer sent with its half of the handshake.
+    #[getter]
+    fn private_data(&self) -> &Py<PyBytes> {
+        &self.details.private_data
+    }
+
+    /// Each parameter in force on this connection, as an attribute.
+    #[getter]
+    fn limits(&self) -> &Py<PyAny> {
+        &self.details.limits
+    }
+
+    /// Counters by name, and under "passed_over" why each better transport was not taken.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let stats = PyDict::new(py);
+        self.core(py)?.counters().into_iter().try_for_each(|(name, value)| stats.set_item(name, value))?;
+        stats.set_item("passed_over", PyDict::from_sequence(self.details.passed_over.bind(py))?)?;
+        Ok(stats)
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> String {
+        let state = if self.core.get().is_ok_and(|core| !core.is_closed()) { "" } else { ", closed" };
+        format!(
+            "<burstwire.Connection to {} over {}{state}>",
+            self.details.peer.bind(py),
+            self.details.transport.bind(py)
+        )
+    }
+}

@@ -1,0 +1,106 @@
+//! Devices before an endpoint takes them, and the addresses that they reach.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::sync::Mutex;
+
+use burstwire_core::device::udp::Udp;
+use burstwire_core::device::{self as core, Address};
+use burstwire_core::sys::fork::Local;
+use burstwire_core::sys::lock;
+use pyo3::exceptions::{PyOSError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::errors::own;
+
+/// Keeps the `errno`, which PyO3's own conversion drops.
+pub fn os_error(error: std::io::Error) -> PyErr {
+    let text = error.to_string();
+    match error.raw_os_error() {
+        Some(errno) => {
+            PyOSError::new_err((errno, text.split(" (os error").next().unwrap_or_default().to_owned()))
+        }
+        None => PyOSError::new_err(text),
+    }
+}
+
+fn socket_address(ip: &str, port: u16, scope_id: u32) -> PyResult<SocketAddr> {
+    Ok(match ip.parse::<IpAddr>()? {
+        IpAddr::V4(ip) => (ip, port).into(),
+        IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, scope_id).into(),
+    })
+}
+
+/// The way to one peer endpoint.
+#[pyclass(frozen, eq, hash, from_py_object, module = "burstwire._core")]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Route(pub Address);
+
+impl Route {
+    fn remote(&self) -> SocketAddr {
+        let Address::Ip { remote, .. } = self.0;
+        remote
+    }
+}
+
+#[pymethods]
+impl Route {
+    #[staticmethod]
+    fn ip(ip: &str, port: u16, scope_id: u32) -> PyResult<Self> {
+        Ok(Self(Address::Ip { remote: socket_address(ip, port, scope_id)?, local: None }))
+    }
+
+    /// `(ip, port, scope_id)`.
+    #[getter]
+    fn socket_address(&self) -> (String, u16, u32) {
+        let remote = self.remote();
+        (
+            remote.ip().to_string(),
+            remote.port(),
+            if let SocketAddr::V6(remote) = remote { remote.scope_id() } else { 0 },
+        )
+    }
+
+    fn __str__(&self) -> String {
+        self.0.to_string()
+    }
+}
+
+#[pyclass(frozen, module = "burstwire._core")]
+pub struct Device {
+    open: Local<Mutex<Option<Box<dyn core::Device>>>>,
+    #[pyo3(get)]
+    name: &'static str,
+    #[pyo3(get)]
+    address: Route,
+    /// The most that it allows of each parameter.
+    #[pyo3(get)]
+    maxima: HashMap<&'static str, usize>,
+}
+
+impl Device {
+    pub fn new(device: impl core::Device + 'static) -> Self {
+        let limits = device.limits();
+        let maxima = [("qp_size", limits.max_requests as usize), ("mtu", limits.max_datagram)].into();
+        let (name, address) = (device.name(), Route(device.local_address()));
+        Self { open: Local::new(Mutex::new(Some(Box::new(device)))), name, address, maxima }
+    }
+
+    pub fn take(&self, py: Python<'_>) -> PyResult<Box<dyn core::Device>> {
+        let device = lock(own(py, &self.open, self.name)?).take();
+        device.ok_or_else(|| PyValueError::new_err("the device is closed, or belongs to an endpoint"))
+    }
+}
+
+#[pymethods]
+impl Device {
+    #[staticmethod]
+    fn udp(ip: &str, port: u16, scope_id: u32, socket_buffer: usize) -> PyResult<Self> {
+        Udp::bind(socket_address(ip, port, scope_id)?, socket_buffer).map(Self::new).map_err(os_error)
+    }
+
+    /// Gives the device back, unless an endpoint has it.
+    fn close(&self, py: Python<'_>) {
+        self.take(py).ok();
+    }
+}

@@ -1,0 +1,227 @@
+//! What the connection manager needs of the core.
+
+use std::sync::Arc;
+
+use burstwire_core::completion::QueueSizes;
+use burstwire_core::connection::Terms;
+use burstwire_core::endpoint::{self as core, Config};
+use burstwire_core::engine::{Event, PeerPath};
+use burstwire_core::shm::Host;
+use burstwire_core::sys::fork::Local;
+use burstwire_core::sys::time::{Clock, NEVER};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyOSError;
+use pyo3::prelude::*;
+
+use crate::blocking::{block, deadline, nanoseconds};
+use crate::connection::{Connection, Details};
+use crate::device::{Device, Route, os_error};
+use crate::errors::own;
+use crate::sim::SimNetwork;
+
+/// The attributes of `Limits` that size an endpoint.
+#[derive(FromPyObject)]
+struct Limits {
+    qp_size: u32,
+    tx_burst: u32,
+    max_inline: usize,
+    peer_timeout: f64,
+    spin_time: f64,
+}
+
+/// The attributes of a connection's `Limits` that bind its streams.
+#[derive(FromPyObject)]
+struct Agreed {
+    window: u64,
+    max_message_size: u64,
+}
+
+#[derive(FromPyObject)]
+struct Path {
+    route: Route,
+    endpoint_id: u64,
+    initial_mtu: usize,
+    mtu_ladder: Vec<usize>,
+}
+
+#[pyclass(frozen, module = "burstwire._core")]
+pub struct Endpoint {
+    core: Local<Arc<core::Endpoint>>,
+    subject: String,
+    /// Why there is no shared memory, if it was asked for.
+    #[pyo3(get)]
+    shm_error: Option<String>,
+}
+
+impl Endpoint {
+    fn core(&self, py: Python<'_>) -> PyResult<&Arc<core::Endpoint>> {
+        own(py, &self.core, &self.subject)
+    }
+
+    fn host(&self, py: Python<'_>) -> PyResult<&Host> {
+        self.core(py)?.shm.as_deref().ok_or_else(|| PyOSError::new_err("the endpoint has no shared memory"))
+    }
+}
+
+fn event_tuple(py: Python<'_>, event: Event) -> PyResult<Py<PyAny>> {
+    match event {
+        Event::Control { from, message } => ("control", Route(from), message).into_py_any(py),
+        Event::Undelivered { to, errno, message } => {
+            ("undelivered", Route(to), errno, message).into_py_any(py)
+        }
+        Event::Early { id, from } => ("early", id, Route(from)).into_py_any(py),
+        Event::Lost { id, reason } => ("lost", id, reason.to_string()).into_py_any(py),
+        Event::Released { id, lost, unreported } => ("released", id, lost, unreported).into_py_any(py),
+        Event::DeviceDown(reason) => ("device_down", reason).into_py_any(py),
+    }
+}
+
+#[pymethods]
+impl Endpoint {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        id: u64,
+        devices: Vec<Bound<'_, Device>>,
+        limits: Limits,
+        shared_memory: bool,
+        network: Option<&SimNetwork>,
+    ) -> PyResult<Self> {
+        let devices = devices.iter().map(|device| device.get().take(py)).collect::<PyResult<Vec<_>>>()?;
+        let addresses: Vec<_> = devices.iter().map(|device| device.local_address().to_string()).collect();
+        let Limits { qp_size, tx_burst, max_inline, peer_timeout, spin_time } = limits;
+        let config = Config {
+            id,
+            sizes: QueueSizes { qp_size, tx_burst, max_inline },
+            peer_timeout: nanoseconds(peer_timeout),
+            spin_time: nanoseconds(spin_time),
+            clock: network.map_or(Ok(Clock::Real), |network| {
+                network.network(py).map(|network| network.clock.clone())
+            })?,
+        };
+        let host = shared_memory.then(|| Host::open(id)).transpose();
+        let shm_error = host.as_ref().err().map(ToString::to_string);
+        let core = core::Endpoint::start(devices, host.ok().flatten(), config).map_err(os_error)?;
+        Ok(Self {
+            core: Local::new(core),
+            subject: format!("endpoint {}", addresses.join(" and ")),
+            shm_error,
+        })
+    }
+
+    /// Raises in a forked child.
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        self.core(py).map(drop)
+    }
+
+    #[getter]
+    fn inherited(&self) -> bool {
+        self.core.get().is_err()
+    }
+
+    fn reaches(&self, py: Python<'_>, route: Route) -> PyResult<bool> {
+        Ok(self.core(py)?.reaches(&route.0))
+    }
+
+    fn send_control(&self, py: Python<'_>, route: Route, message: &[u8]) -> PyResult<()> {
+        self.core(py).map(|core| core.send_control(route.0, message))
+    }
+
+    fn ticket(&self, py: Python<'_>) -> PyResult<u32> {
+        Ok(self.core(py)?.ticket())
+    }
+
+    fn wake(&self, py: Python<'_>) -> PyResult<()> {
+        self.core(py).map(|core| core.wake())
+    }
+
+    fn next_events(&self, py: Python<'_>, ticket: u32, timeout: Option<f64>) -> PyResult<Vec<Py<PyAny>>> {
+        let core = self.core(py)?;
+        let mut events = core.next_events(ticket, 0);
+        if events.is_empty() && timeout.is_none_or(|seconds| seconds > 0.0) {
+            events = py.detach(|| core.next_events(ticket, timeout.map_or(NEVER, nanoseconds)));
+        }
+        events.into_iter().map(|event| event_tuple(py, event)).collect()
+    }
+
+    /// In virtual time: polls once, and returns when that is next needed, in nanoseconds.
+    fn drive(&self, py: Python<'_>) -> PyResult<u64> {
+        Ok(self.core(py)?.drive())
+    }
+
+    fn expect_memory(&self, py: Python<'_>, id: u64) -> PyResult<()> {
+        self.host(py)?.expect(id).map_err(os_error)
+    }
+
+    fn offer_memory(
+        &self,
+        py: Python<'_>,
+        id: u64,
+        endpoint_id: u64,
+        remote_id: u64,
+        window: u64,
+    ) -> PyResult<()> {
+        let host = self.host(py)?;
+        host.offer(id, endpoint_id, remote_id, window).inspect_err(|_| host.discard(id)).map_err(os_error)
+    }
+
+    fn join_memory(
+        &self,
+        py: Python<'_>,
+        id: u64,
+        endpoint_id: u64,
+        remote_id: u64,
+        window: u64,
+    ) -> PyResult<()> {
+        let host = self.host(py)?;
+        host.join(id, endpoint_id, remote_id, window).inspect_err(|_| host.discard(id)).map_err(os_error)
+    }
+
+    fn has_joined_memory(&self, py: Python<'_>, id: u64) -> PyResult<bool> {
+        Ok(self.core(py)?.shm.as_ref().is_some_and(|host| host.is_joined(id)))
+    }
+
+    fn open(&self, py: Python<'_>, id: u64, remote_id: u64, route: Route, window: u64) -> PyResult<()> {
+        self.core(py).map(|core| core.open(id, remote_id, route.0, window))
+    }
+
+    fn establish(&self, id: u64, path: Path, details: &Bound<'_, PyAny>) -> PyResult<Connection> {
+        let py = details.py();
+        let Agreed { window, max_message_size } = details.getattr("limits")?.extract()?;
+        let details: Details = details.extract()?;
+        let Path { route, endpoint_id, initial_mtu, mtu_ladder } = path;
+        let path = PeerPath { route: route.0, endpoint: endpoint_id, initial_mtu, mtu_ladder };
+        let core =
+            self.core(py)?.establish(id, path, Terms { window, max_message_size }).map_err(os_error)?;
+        Ok(Connection::new(py, core, details))
+    }
+
+    fn discard(&self, py: Python<'_>, id: u64) -> PyResult<()> {
+        self.core(py).map(|core| core.discard(id))
+    }
+
+    fn disconnected(&self, py: Python<'_>, id: u64) -> PyResult<()> {
+        self.core(py).map(|core| core.disconnected(id))
+    }
+
+    fn close_connections(&self, py: Python<'_>) -> PyResult<()> {
+        self.core(py).map(|core| py.detach(|| core.close_connections()))
+    }
+
+    fn abort_connections(&self, py: Python<'_>) -> PyResult<()> {
+        self.core(py).map(|core| py.detach(|| core.abort_connections()))
+    }
+
+    fn drain(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+        let core = self.core(py)?;
+        block(py, &mut deadline(py, timeout)?, &self.subject, |wait| core.drain(wait))
+    }
+
+    fn stop(&self, py: Python<'_>) -> PyResult<()> {
+        self.core(py).map(|core| py.detach(|| core.stop()))
+    }
+
+    fn counters(&self, py: Python<'_>) -> PyResult<Vec<(&'static str, u64)>> {
+        Ok(self.core(py)?.counters())
+    }
+}

@@ -1,0 +1,97 @@
+//! Receiving.
+
+use std::mem::MaybeUninit;
+
+use super::{Connection, Incoming, with_source};
+use crate::Result;
+use crate::framing::{Receiving, Source, Target};
+use crate::shm::Interest;
+use crate::sys::lock;
+use crate::wait::{Step, Wait, has_own_core};
+
+/// Looks at an empty ring before `try_receive` gives up: about two microseconds' worth.
+const GLANCES: usize = 64;
+
+impl Connection {
+    /// Moves short messages that are ready to `target`, up to `limit`, and returns how many. If `patient`,
+    /// it spins very briefly for the first. It never fails: the calls that wait say what is wrong.
+    #[inline]
+    pub fn try_receive(&self, target: &mut impl Target, limit: usize, patient: bool) -> usize {
+        let Ok(mut incoming) = self.incoming.try_lock() else { return 0 };
+        if let Some(ring) = incoming.ring.as_ref().filter(|_| patient) {
+            let is_empty = || matches!(ring.peek(0), Ok(None));
+            if is_empty() && has_own_core() {
+                (0..GLANCES).take_while(|_| is_empty()).for_each(|_| std::hint::spin_loop());
+            }
+        }
+        with_source!(self, &mut *incoming, |reader, source| (0..limit)
+            .take_while(|_| reader.try_read(source, target))
+            .count())
+        .unwrap_or(0)
+    }
+
+    /// The size of the next message, if that is a short one and ready.
+    pub fn try_next_size(&self) -> Option<usize> {
+        struct Measure(Option<usize>);
+        impl Target for Measure {
+            fn reserve(&mut self, len: usize) -> Option<&mut [MaybeUninit<u8>]> {
+                self.0 = Some(len);
+                None
+            }
+        }
+        let mut measure = Measure(None);
+        self.try_receive(&mut measure, 1, false);
+        measure.0
+    }
+
+    pub fn next_size(&self, wait: &mut Wait) -> Result<usize> {
+        wait.until(&self.waiting_for(Interest::Data), || {
+            self.reading(|incoming| with_source!(self, incoming, |reader, source| reader.next_size(source))?)
+        })
+    }
+
+    /// Receives a message into the start of `to`, and returns its length. With `exact`, it returns `None` if
+    /// the next message turns out to have another length than `to`. After an error nothing is lost.
+    pub fn receive(&self, to: &mut [MaybeUninit<u8>], exact: bool, wait: &mut Wait) -> Result<Option<usize>> {
+        let mut state = Receiving::default();
+        let result = wait.until(&self.waiting_for(Interest::Data), || {
+            self.reading(|incoming| {
+                with_source!(self, incoming, |reader, source| reader.step(source, &mut state, to, exact))?
+            })
+        });
+        if result.is_err() {
+            self.reading(|incoming| incoming.reader.cancel(&mut state, to));
+        }
+        result
+    }
+
+    /// Locks the receiving side for `action`, and then passes the turn on if it has come free.
+    fn reading<R>(&self, action: impl FnOnce(&mut Incoming) -> R) -> R {
+        let mut incoming = lock(&self.incoming);
+        let had_ended = incoming.reader.ended().is_some();
+        let result = action(&mut incoming);
+        if incoming.reader.is_idle() && std::mem::take(&mut incoming.reader.turn_wanted) {
+            self.wake();
+        }
+        // A stream that broke the protocol fails the whole connection, so that the peer is told.
+        if let Some(reason @ crate::Error::Lost(_)) = incoming.reader.ended().filter(|_| !had_ended) {
+            self.endpoint.hub.change(|engine, _| engine.fail(self.id, reason.clone()));
+        }
+        result
+    }
+
+    /// For a poller. Done if a receive would return or raise at once; if blocked, `signal` will tell of a change.
+    pub(crate) fn readiness(&self) -> Step<()> {
+        let check = || {
+            self.reading(|incoming| with_source!(self, incoming, |reader, source| reader.make_ready(source))?)
+                .unwrap_or(Step::Done(()))
+        };
+        match (check(), &self.link) {
+            (Step::Blocked, Some(link)) => {
+                link.arm_poller(Interest::Data);
+                check()
+            }
+            (step, _) => step,
+        }
+    }
+}

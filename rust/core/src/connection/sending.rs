@@ -1,0 +1,93 @@
+//! Sending.
+
+use super::{Connection, Outgoing, with_sink};
+use crate::framing::Sending;
+use crate::shm::Interest;
+use crate::sys::lock;
+use crate::wait::{Step, Wait};
+use crate::{Error, Result};
+
+impl Connection {
+    /// Sends a short message if that takes no waiting. If not, `send` waits or says why.
+    #[inline]
+    pub fn try_send(&self, message: &[u8]) -> bool {
+        self.try_send_parts(&[message])
+    }
+
+    #[inline(always)]
+    pub fn try_send_parts(&self, parts: &[&[u8]]) -> bool {
+        let Ok(mut outgoing) = self.outgoing.try_lock() else { return false };
+        matches!(with_sink!(self, &mut *outgoing, |writer, sink| writer.try_write(sink, parts)), Ok(true))
+    }
+
+    /// `try_send` for each message until one does not go. Returns how many went.
+    pub fn try_send_each(&self, messages: &[&[u8]]) -> usize {
+        let Ok(mut outgoing) = self.outgoing.try_lock() else { return 0 };
+        let each = messages.iter();
+        with_sink!(self, &mut *outgoing, |writer, sink| each
+            .take_while(|one| writer.try_write(sink, &[one]))
+            .count())
+        .unwrap_or(0)
+    }
+
+    /// Sends the buffers as one message. After an error none of it is delivered.
+    pub fn send(&self, buffers: &[&[u8]], wait: &mut Wait) -> Result<()> {
+        let mut message = Sending::new(buffers);
+        let result = wait.until(&self.waiting_for(Interest::Room), || {
+            self.writing(|outgoing| {
+                with_sink!(self, outgoing, |writer, sink| writer.step(sink, &mut message, buffers))?
+            })
+        });
+        if result.is_err() {
+            self.writing(|outgoing| {
+                with_sink!(self, outgoing, |writer, sink| writer.cancel(sink, &mut message))
+            })
+            .ok();
+        }
+        result
+    }
+
+    /// Locks the sending side for `action`, and then passes the turn on if it has come free.
+    fn writing<R>(&self, action: impl FnOnce(&mut Outgoing) -> R) -> R {
+        let mut outgoing = lock(&self.outgoing);
+        let result = action(&mut outgoing);
+        if outgoing.writer.is_idle() && std::mem::take(&mut outgoing.writer.turn_wanted) {
+            self.wake();
+        }
+        result
+    }
+
+    /// Waits until the peer's library holds every message sent before the call.
+    pub fn flush(&self, wait: &mut Wait) -> Result<()> {
+        let hub = &self.endpoint.hub;
+        let mut target = None;
+        let result = wait.until(&self.waiting_for(Interest::Room), || {
+            hub.inspect(|engine, _| {
+                let entry = engine.entry(self.id).filter(|_| !self.is_closed()).ok_or(Error::CLOSED)?;
+                let target = *target.get_or_insert(entry.channel.sender.written);
+                if entry.is_confirmed() || entry.channel.sender.delivered >= target {
+                    return Ok(Step::Done(()));
+                }
+                entry.send_error().map_or(Ok(Step::Blocked), Err)
+            })
+        });
+        result.map_err(|error| match hub.inspect(|engine, _| engine.entry(self.id)?.unconfirmed()) {
+            Some(bytes) if !matches!(error, Error::Interrupted | Error::Invalid(_)) => {
+                Error::Unconfirmed(error.into(), bytes)
+            }
+            _ => error,
+        })
+    }
+
+    /// Ends the outgoing stream. A message that another thread is half-way through is withdrawn.
+    pub fn shutdown(&self) -> Result<()> {
+        let mut outgoing = lock(&self.outgoing);
+        if self.is_closed() {
+            return Err(Error::CLOSED);
+        }
+        let reason = Error::BrokenPipe("sending has been shut down");
+        with_sink!(self, &mut *outgoing, |writer, sink| writer.end(sink, reason))?;
+        self.wake();
+        Ok(())
+    }
+}

@@ -1,0 +1,204 @@
+//! An endpoint as the connection manager drives it: control messages in and out, and connections made to order.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::JoinHandle;
+
+use crate::completion::{Port, QueueSizes};
+use crate::connection::{Connection, Terms};
+use crate::device::{Address, Device};
+use crate::engine::{Engine, Event, PeerPath};
+use crate::progress::Hub;
+use crate::shm::{Host, Link};
+use crate::signal::Signal;
+use crate::sys::time::Clock;
+use crate::sys::{self, lock};
+use crate::wait::{Step, Wait, Waitable};
+use crate::{Error, Result};
+
+pub struct Config {
+    /// Random, so that a peer can tell this endpoint from a later one at the same address.
+    pub id: u64,
+    pub sizes: QueueSizes,
+    pub peer_timeout: u64,
+    pub spin_time: u64,
+    /// With a manual clock there is no progress thread: the owner calls `drive`.
+    pub clock: Clock,
+}
+
+pub struct Endpoint {
+    pub(crate) hub: Arc<Hub>,
+    pub shm: Option<Arc<Host>>,
+    events: Arc<Signal>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    connections: Mutex<BTreeMap<u64, Weak<Connection>>>,
+}
+
+impl Endpoint {
+    pub fn start(
+        devices: Vec<Box<dyn Device>>,
+        shm: Option<Arc<Host>>,
+        config: Config,
+    ) -> io::Result<Arc<Self>> {
+        let ports =
+            devices.into_iter().map(|device| Port::new(device, config.sizes)).collect::<io::Result<_>>()?;
+        let engine = Engine::new(config.id, ports, config.peer_timeout);
+        let events = engine.signal.clone();
+        let hub = Arc::new(Hub::new(engine, config.clock, config.spin_time)?);
+        let driven = hub.clone();
+        let thread = matches!(hub.clock, Clock::Real)
+            .then(|| sys::spawn("burstwire-io", move || driven.run()))
+            .transpose()?;
+        Ok(Arc::new(Self { hub, shm, events, thread: thread.into(), connections: Mutex::default() }))
+    }
+
+    pub fn reaches(&self, address: &Address) -> bool {
+        self.hub.inspect(|engine, _| engine.ports.iter_mut().any(|port| port.device().reaches(address)))
+    }
+
+    pub fn send_control(&self, to: Address, message: &[u8]) {
+        self.hub.change(|engine, _| engine.send_control(to, message));
+    }
+
+    /// Waits for events, or for `wake`. Either may leave the result empty.
+    pub fn next_events(&self, ticket: u32, timeout_ns: u64) -> Vec<Event> {
+        let take = || self.hub.inspect(|engine, _| engine.take_events());
+        let events = take();
+        if !events.is_empty() || timeout_ns == 0 {
+            return events;
+        }
+        self.events.sleep(ticket, timeout_ns);
+        take()
+    }
+
+    /// Taken before deciding how long `next_events` may wait, so that no `wake` after it is missed.
+    pub fn ticket(&self) -> u32 {
+        self.events.arm()
+    }
+
+    pub fn wake(&self) {
+        self.events.notify();
+    }
+
+    /// Polls once, and returns when that is next needed.
+    pub fn drive(&self) -> u64 {
+        self.hub.change(|engine, now| {
+            engine.end_burst();
+            if engine.poll(now) { now } else { engine.deadline(now) }
+        })
+    }
+
+    /// Starts to take a connection's data, which may overtake the end of the handshake.
+    pub fn open(&self, id: u64, remote_id: u64, route: Address, window: u64) {
+        self.hub.change(|engine, _| engine.open(id, remote_id, route, window));
+    }
+
+    /// Completes an open connection, on shared memory if both sides have joined it.
+    pub fn establish(self: &Arc<Self>, id: u64, path: PeerPath, terms: Terms) -> io::Result<Arc<Connection>> {
+        let signal = self.hub.inspect(|engine, _| Some(engine.entry(id)?.signal.clone()));
+        let signal = signal.ok_or_else(|| io::Error::other("the endpoint is closed"))?;
+        let link = match &self.shm {
+            Some(host) if host.is_joined(id) => Some(host.take(id, signal.clone())?),
+            Some(host) => {
+                host.discard(id);
+                None
+            }
+            None => None,
+        };
+        self.hub.change(|engine, now| engine.establish(id, path, link.clone(), now));
+        let connection = Arc::new(Connection::new(self.clone(), id, terms, link, signal));
+        lock(&self.connections).insert(id, Arc::downgrade(&connection));
+        Ok(connection)
+    }
+
+    /// Drops what a handshake had set up.
+    pub fn discard(&self, id: u64) {
+        if let Some(host) = &self.shm {
+            host.discard(id);
+        }
+        self.hub.change(|engine, _| engine.remove(id));
+    }
+
+    /// The peer has said that it no longer knows the connection.
+    pub fn disconnected(&self, id: u64) {
+        self.hub.change(|engine, _| engine.fail(id, Error::lost("the peer aborted the connection")));
+    }
+
+    pub(crate) fn forget(&self, id: u64, link: Option<&Link>) {
+        lock(&self.connections).remove(&id);
+        if let (Some(host), Some(link)) = (&self.shm, link) {
+            host.retire(link);
+        }
+    }
+
+    fn live_connections(&self) -> Vec<Arc<Connection>> {
+        lock(&self.connections).values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Starts to close every connection, all at once.
+    pub fn close_connections(&self) {
+        self.hub.inspect(|engine, _| engine.unreported = (0, None));
+        self.live_connections().iter().for_each(|connection| connection.close_in_background());
+    }
+
+    /// After `close_connections`, waits until the peers' libraries hold what was sent.
+    pub fn drain(&self, wait: &mut Wait) -> Result<()> {
+        self.live_connections().iter().for_each(|connection| connection.close_in_background());
+        let waited = wait.until(&Settling(self), || {
+            Ok(Step::from_option(self.hub.inspect(Engine::is_settled).then_some(())))
+        });
+        if waited == Err(Error::Interrupted) {
+            return waited;
+        }
+        self.hub.change(|engine, now| {
+            engine.remove_finished();
+            if waited.is_err() {
+                engine.abort_all(now);
+            }
+            match std::mem::take(&mut engine.unreported) {
+                (bytes, Some(cause)) => Err(Error::Unconfirmed(cause.into(), bytes)),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    pub fn abort_connections(&self) {
+        self.live_connections().iter().for_each(|connection| connection.abort());
+    }
+
+    /// Aborts what is left, and gives back the port and the threads.
+    pub fn stop(&self) {
+        self.abort_connections();
+        self.hub.stop();
+        if let Some(thread) = lock(&self.thread).take() {
+            thread.join().ok();
+        }
+        if let Some(host) = &self.shm {
+            host.close();
+        }
+    }
+
+    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        self.hub.inspect(|engine, _| engine.counters())
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// Wakes when a connection has gone, and often enough to see a linger run out.
+struct Settling<'a>(&'a Endpoint);
+
+impl Waitable for Settling<'_> {
+    fn arm(&self) -> u32 {
+        self.0.events.arm()
+    }
+
+    fn sleep(&self, ticket: u32, timeout_ns: u64) -> bool {
+        self.0.events.sleep(ticket, timeout_ns.min(10 * sys::time::MILLISECOND))
+    }
+}

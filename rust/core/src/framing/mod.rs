@@ -1,0 +1,126 @@
+//! Messages as records on a byte stream, the same over shared memory and datagrams.
+//!
+//! A record is an 8-byte header and a payload padded to 8. A short message is one `Whole`. A long one is
+//! `Begin` and then `Part`s, and the last part is its commit point: an `Abort` before that withdraws it.
+
+mod reader;
+mod writer;
+
+use std::mem::MaybeUninit;
+
+pub use self::reader::{Reader, Receiving};
+pub use self::writer::{Sending, Writer};
+use crate::{Error, Result};
+
+/// The longest payload of one record.
+pub const PART: usize = 64 << 10;
+pub const HEADER: u64 = 8;
+/// About how much one step of a long copy moves before the locks are released.
+const STEP: usize = 4 * PART;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Record {
+    Whole(usize),
+    Begin(u64),
+    Part(usize),
+    Abort,
+    End,
+}
+
+impl Record {
+    /// Never 0, which on shared memory means that the record is not there yet.
+    #[inline]
+    pub fn encode(self) -> u64 {
+        match self {
+            Self::Whole(len) => (len as u64) << 8 | 1,
+            Self::Begin(total) => total << 8 | 2,
+            Self::Part(len) => (len as u64) << 8 | 3,
+            Self::Abort => 4,
+            Self::End => 5,
+        }
+    }
+
+    #[inline]
+    pub fn decode(header: u64) -> Result<Self> {
+        match (header as u8, header >> 8) {
+            (1, len) if len <= PART as u64 => Ok(Self::Whole(len as usize)),
+            (2, total) if total > 0 => Ok(Self::Begin(total)),
+            (3, len) if len > 0 && len <= PART as u64 => Ok(Self::Part(len as usize)),
+            (4, 0) => Ok(Self::Abort),
+            (5, 0) => Ok(Self::End),
+            _ => Err(Error::protocol("a record has no valid header")),
+        }
+    }
+
+    /// Its length in the stream.
+    #[inline]
+    pub fn size(self) -> u64 {
+        match self {
+            Self::Whole(len) | Self::Part(len) => HEADER + (len as u64).next_multiple_of(HEADER),
+            _ => HEADER,
+        }
+    }
+}
+
+/// The sizes of a stream. Both ends work them out alike from the window.
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    pub window: u64,
+    /// The reader reports its position at least every this many bytes. The writer adds as much to the
+    /// window, so a stale report never holds up a message that fits.
+    pub lag: u64,
+    /// How far a message longer than the window may run ahead of the reader. That much can be left behind
+    /// by an abort, so it comes on top of the window.
+    pub bulk: u64,
+    pub capacity: u64,
+}
+
+impl Geometry {
+    const LEAST_BULK: u64 = 8 * PART as u64;
+
+    pub fn shared(window: u64) -> Self {
+        Self::new(window, 32 << 10, Self::LEAST_BULK)
+    }
+
+    pub fn datagram(window: u64) -> Self {
+        Self::new(window, 256 << 10, window.max(Self::LEAST_BULK))
+    }
+
+    fn new(window: u64, most_lag: u64, bulk: u64) -> Self {
+        let lag = (window / 8).clamp(1, most_lag);
+        // The last two terms cover the headers of parts, and the records that are written without asking.
+        let capacity = (window + lag + bulk + window / 4096 + 256).next_multiple_of(4096);
+        Self { window, lag, bulk, capacity }
+    }
+}
+
+/// The writing end of a stream. The `Writer` sees to it that there is room.
+pub trait Sink {
+    /// Fails if nothing more can be sent.
+    fn check(&self) -> Result<()>;
+    fn written(&self) -> u64;
+    /// The reader's position, as last seen or looked up `afresh`.
+    fn consumed(&mut self, afresh: bool) -> Result<u64>;
+    /// Writes payload of the record that the next `commit` completes.
+    fn write(&mut self, at: usize, bytes: &[u8]);
+    fn commit(&mut self, record: Record);
+    /// The last commit completed a message of `len` bytes.
+    fn finished(&mut self, _len: u64) {}
+}
+
+/// The reading end of a stream.
+pub trait Source {
+    /// The record `skip` bytes ahead, if all of it has arrived.
+    fn peek(&self, skip: u64) -> Result<Option<Record>>;
+    /// Why no more will arrive. Everything that came before is visible to a `peek` after this call.
+    fn failure(&self) -> Option<Error>;
+    /// Copies out the payload of the first record, which `peek` has shown to be as long as `to`.
+    fn read(&self, to: &mut [MaybeUninit<u8>]);
+    fn advance(&mut self, record: Record);
+}
+
+/// Where ready messages go.
+pub trait Target {
+    /// A place of exactly `len` bytes, all of which will be written. `None` leaves the message queued.
+    fn reserve(&mut self, len: usize) -> Option<&mut [MaybeUninit<u8>]>;
+}

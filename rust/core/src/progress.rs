@@ -1,0 +1,260 @@
+//! Who polls, who sleeps, and who wakes whom.
+//!
+//! The progress thread sleeps on the devices and one timer. A caller that polls in earnest takes a lease:
+//! the devices leave the thread's epoll set, and the timer becomes a dead man's switch that the caller keeps
+//! pushing ahead. When it fires, the thread takes over again and sends whatever was being held.
+
+use std::io;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, TryLockError};
+
+use crate::engine::{Engine, Pace, Stream};
+use crate::sys::fd::{Epoll, Timer};
+use crate::sys::lock;
+use crate::sys::time::{Clock, MICROSECOND, NEVER};
+use crate::{Error, Result};
+
+const LEASE: u64 = 300 * MICROSECOND;
+/// While messages are held, or other threads depend on the polling.
+const SHORT_LEASE: u64 = 100 * MICROSECOND;
+const RENEW_BEFORE: u64 = 30 * MICROSECOND;
+/// A caller that polls twice within this time is polling in earnest.
+const EARNEST: u64 = 50 * MICROSECOND;
+
+struct State {
+    engine: Engine,
+    /// `None` in virtual time, and once stopped.
+    alarm: Option<Alarm>,
+    leased: bool,
+    last_poll: u64,
+    /// Callers that are asleep until somebody polls for them.
+    parked: usize,
+}
+
+struct Alarm {
+    epoll: std::sync::Arc<Epoll>,
+    timer: Timer,
+    at: u64,
+}
+
+impl Alarm {
+    fn set(&mut self, at: u64) {
+        if std::mem::replace(&mut self.at, at) != at {
+            self.timer.set(at);
+        }
+    }
+}
+
+impl State {
+    fn watch_devices(&mut self, watch: bool) {
+        let Some(alarm) = &self.alarm else { return };
+        let change = if watch { Epoll::add } else { Epoll::remove };
+        let descriptors = self.engine.ports.iter().filter_map(|port| port.descriptor);
+        let failures = descriptors.filter(|&fd| {
+            change(&alarm.epoll, fd).is_err_and(|error| error.kind() != io::ErrorKind::AlreadyExists)
+        });
+        // If the kernel has no memory to watch a device again, the lease goes on and the timer does the polling.
+        self.leased = failures.count() > 0 || !watch;
+    }
+
+    #[inline]
+    fn hold_lease(&mut self, short: bool, now: u64) {
+        if !self.leased {
+            self.watch_devices(false);
+        }
+        let until = now + if short || self.parked > 0 { SHORT_LEASE } else { LEASE };
+        if let Some(alarm) =
+            self.alarm.as_mut().filter(|alarm| !(now + RENEW_BEFORE..=until).contains(&alarm.at))
+        {
+            alarm.set(until);
+        }
+    }
+
+    /// Makes sure that the thread wakes for the engine's next timer. A lease ends soon enough by itself.
+    fn keep_timers(&mut self, now: u64) {
+        if let Some(alarm) = self.alarm.as_mut().filter(|_| !self.leased) {
+            alarm.set(alarm.at.min(self.engine.deadline(now)));
+        }
+    }
+
+    /// Leaves the devices to the thread.
+    fn hand_over(&mut self, now: u64) {
+        if self.leased {
+            self.watch_devices(true);
+        }
+        self.engine.end_burst();
+        self.engine.ports.iter_mut().for_each(|port| port.device().arm());
+        let next = if self.engine.poll(now) { now } else { self.engine.deadline(now) };
+        if let Some(alarm) = &mut self.alarm {
+            alarm.set(next.min(if self.leased { now + LEASE } else { NEVER }));
+        }
+    }
+
+    fn poll_as_caller(&mut self, now: u64) {
+        if self.leased || now.saturating_sub(self.last_poll) < EARNEST {
+            self.hold_lease(false, now);
+        }
+        self.last_poll = now;
+        self.engine.poll(now);
+        self.keep_timers(now);
+    }
+}
+
+/// An endpoint's engine, behind its lock.
+pub struct Hub {
+    state: Mutex<State>,
+    /// Threads that wait for the lock. Those that poll in a loop stand back for them.
+    contenders: AtomicUsize,
+    pub clock: Clock,
+    pub spin_time: u64,
+}
+
+impl Hub {
+    pub fn new(engine: Engine, clock: Clock, spin_time: u64) -> io::Result<Self> {
+        let mut alarm = None;
+        if matches!(clock, Clock::Real) {
+            let (epoll, timer) = (Epoll::new()?, Timer::new()?);
+            engine
+                .ports
+                .iter()
+                .filter_map(|port| port.descriptor)
+                .chain([timer.raw()])
+                .try_for_each(|fd| epoll.add(fd))?;
+            alarm = Some(Alarm { epoll: epoll.into(), timer, at: NEVER });
+        }
+        let state = Mutex::new(State { engine, alarm, leased: false, last_poll: 0, parked: 0 });
+        Ok(Self { state, contenders: AtomicUsize::new(0), clock, spin_time })
+    }
+
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => {
+                self.contenders.fetch_add(1, Relaxed);
+                let state = lock(&self.state);
+                self.contenders.fetch_sub(1, Relaxed);
+                state
+            }
+        }
+    }
+
+    fn lock_last(&self) -> MutexGuard<'_, State> {
+        for _ in (0..64).take_while(|_| self.contenders.load(Relaxed) > 0) {
+            std::thread::yield_now();
+        }
+        self.lock()
+    }
+
+    /// The body of the progress thread.
+    pub fn run(&self) {
+        let Some(epoll) = self.lock().alarm.as_ref().map(|alarm| alarm.epoll.clone()) else { return };
+        loop {
+            let mut state = self.lock_last();
+            let now = self.clock.now();
+            let Some(lease_end) =
+                state.alarm.as_ref().map(|alarm| alarm.at).filter(|_| !state.engine.ports.is_empty())
+            else {
+                state.alarm = None;
+                return;
+            };
+            if !state.leased || now >= lease_end {
+                state.engine.release_held();
+                if !state.leased && state.engine.poll(now) {
+                    continue;
+                }
+                state.hand_over(now);
+            }
+            drop(state);
+            epoll.wait();
+        }
+    }
+
+    /// Closes the devices, which ends the progress thread.
+    pub fn stop(&self) {
+        let mut state = self.lock();
+        state.engine.abort_all(self.clock.now());
+        std::mem::take(&mut state.engine.ports).iter_mut().for_each(|port| port.flush());
+        state.engine.signal.notify();
+        state.leased = true;
+        if let Some(alarm) = &mut state.alarm {
+            alarm.set(0);
+        }
+    }
+
+    /// Looks at the engine, and starts nothing.
+    pub fn inspect<R>(&self, action: impl FnOnce(&mut Engine, u64) -> R) -> R {
+        action(&mut self.lock().engine, self.clock.now())
+    }
+
+    /// Changes the engine, and sends what follows from that.
+    pub fn change<R>(&self, action: impl FnOnce(&mut Engine, u64) -> R) -> R {
+        let (mut state, now) = (self.lock(), self.clock.now());
+        let result = action(&mut state.engine, now);
+        state.engine.transmit(now);
+        state.keep_timers(now);
+        result
+    }
+
+    #[inline]
+    pub fn write<R>(&self, id: u64, action: impl FnOnce(&mut Stream) -> R) -> Result<R> {
+        let mut state = self.lock();
+        let mut stream = state.engine.stream(id).ok_or(Error::CLOSED)?;
+        let before = stream.entry.channel.sender.written;
+        let result = action(&mut stream);
+        let bytes = stream.entry.channel.sender.written - before;
+        if bytes > 0 {
+            let now = self.clock.now();
+            match state.engine.wrote(id, bytes, now) {
+                Pace::Held => state.hold_lease(true, now),
+                pace => {
+                    if pace == Pace::Streaming {
+                        state.poll_as_caller(self.clock.now());
+                    }
+                    state.keep_timers(now);
+                    state.engine.resume_burst(self.clock.now());
+                }
+            }
+        }
+        Ok(result)
+    }
+
+    #[inline]
+    pub fn read<R>(&self, id: u64, action: impl FnOnce(&mut Stream) -> R) -> Result<R> {
+        const POLL_EVERY: u64 = 16 << 10;
+        let mut state = self.lock();
+        let mut stream = state.engine.stream(id).ok_or(Error::CLOSED)?;
+        let before = stream.entry.channel.receiver.consumed;
+        let result = action(&mut stream);
+        // A reader that always finds a message ready must still keep the acks flowing.
+        if stream.credit_due || stream.entry.channel.receiver.consumed / POLL_EVERY != before / POLL_EVERY {
+            state.engine.touch(id);
+            state.engine.release_held();
+            state.poll_as_caller(self.clock.now());
+        }
+        Ok(result)
+    }
+
+    /// One round of polling by a caller that waits.
+    pub fn drive(&self) {
+        let mut state = self.lock_last();
+        state.engine.end_burst();
+        state.poll_as_caller(self.clock.now());
+    }
+
+    /// The caller is about to sleep, until `unpark`.
+    pub fn park(&self) {
+        let mut state = self.lock();
+        state.parked += 1;
+        state.last_poll = 0;
+        if state.leased {
+            state.hand_over(self.clock.now());
+        }
+    }
+
+    pub fn unpark(&self) {
+        self.lock().parked -= 1;
+    }
+}

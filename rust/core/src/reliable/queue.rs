@@ -1,0 +1,93 @@
+//! The bytes of a stream that are still needed, in pooled blocks. An empty queue holds none.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::mem::MaybeUninit;
+
+use crate::sys::memory;
+
+const BLOCK: usize = 8192;
+/// Spare blocks that an endpoint keeps: enough for a default window each way.
+const SPARE: usize = 1200;
+
+type Block = Box<[u8; BLOCK]>;
+
+#[derive(Default)]
+pub struct BlockPool(Vec<Block>);
+
+impl BlockPool {
+    fn take(&mut self) -> Block {
+        self.0.pop().unwrap_or_else(|| Box::new([0; BLOCK]))
+    }
+
+    fn give(&mut self, block: Option<Block>) {
+        self.0.extend(block.filter(|_| self.0.len() < SPARE));
+    }
+}
+
+#[derive(Default)]
+pub struct ByteQueue {
+    /// A hole, where nothing has been written yet, costs no block.
+    blocks: VecDeque<Option<Block>>,
+    /// The number of the first block in the stream.
+    first: u64,
+}
+
+impl ByteQueue {
+    #[inline]
+    fn locate(&self, offset: u64) -> (usize, usize) {
+        ((offset / BLOCK as u64 - self.first) as usize, offset as usize % BLOCK)
+    }
+
+    /// `offset` is at or above what was last released.
+    #[inline]
+    pub fn write(&mut self, offset: u64, mut bytes: &[u8], pool: &mut BlockPool) {
+        let (mut index, mut at) = self.locate(offset);
+        while !bytes.is_empty() {
+            if index >= self.blocks.len() {
+                self.blocks.resize_with(index + 1, || None);
+            }
+            let (piece, rest) = bytes.split_at(bytes.len().min(BLOCK - at));
+            self.blocks[index].get_or_insert_with(|| pool.take())[at..at + piece.len()]
+                .copy_from_slice(piece);
+            (bytes, index, at) = (rest, index + 1, 0);
+        }
+    }
+
+    /// Copies out bytes that have been written.
+    #[inline]
+    pub fn read(&self, offset: u64, mut to: &mut [MaybeUninit<u8>]) {
+        if to.is_empty() {
+            return;
+        }
+        let (mut index, mut at) = self.locate(offset);
+        while !to.is_empty() {
+            let (piece, rest) = to.split_at_mut(to.len().min(BLOCK - at));
+            let block = self.blocks[index].as_ref().expect("only written bytes are read");
+            memory::copy(&block[at..at + piece.len()], piece);
+            (to, index, at) = (rest, index + 1, 0);
+        }
+    }
+
+    #[inline]
+    pub fn read_to_slice(&self, offset: u64, to: &mut [u8]) {
+        // SAFETY: `read` writes only initialised bytes.
+        self.read(offset, unsafe { memory::as_target(to) });
+    }
+
+    /// Lets go of the bytes below `offset`. If that is `everything`, the last block goes too.
+    #[inline]
+    pub fn release(&mut self, offset: u64, everything: bool, pool: &mut BlockPool) {
+        let whole = if everything { self.blocks.len() } else { self.locate(offset).0.min(self.blocks.len()) };
+        for _ in 0..whole {
+            pool.give(self.blocks.pop_front().flatten());
+        }
+        self.first = offset / BLOCK as u64;
+    }
+
+    pub fn shrink(&mut self) {
+        if self.blocks.is_empty() {
+            self.blocks.shrink_to(4);
+        }
+    }
+}

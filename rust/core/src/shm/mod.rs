@@ -1,0 +1,14 @@
+//! Connections between processes of one host: a ring each way in a sealed, nameless file.
+//!
+//! The peer can write anything there at any time. So nothing read from shared memory is trusted or read twice.
+#![allow(unsafe_code)]
+
+mod host;
+mod link;
+mod mailbox;
+mod ready;
+mod ring;
+
+pub use self::host::Host;
+pub(crate) use self::link::{Interest, Link, State};
+pub(crate) use self::ring::{Consumer, Producer};

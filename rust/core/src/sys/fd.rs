@@ -1,0 +1,105 @@
+//! Descriptors that a forked child closes, and the kinds that the progress thread sleeps on.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use super::time::{NEVER, timespec};
+use super::{checked, fork};
+
+pub struct Fd(OwnedFd);
+
+impl Fd {
+    pub fn new(fd: impl Into<OwnedFd>) -> Self {
+        let fd = fd.into();
+        fork::adopt(fd.as_raw_fd());
+        Self(fd)
+    }
+
+    /// # Safety
+    /// `result` is what a call that opens a descriptor has just returned.
+    pub unsafe fn opened(result: RawFd) -> io::Result<Self> {
+        // SAFETY: by the caller's word, nobody else owns the descriptor.
+        checked(result).map(|fd| Self::new(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
+    pub fn raw(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+
+    pub fn inode(&self) -> io::Result<u64> {
+        // SAFETY: `stat` is plain data, for the kernel to fill in.
+        unsafe {
+            let mut status: libc::stat = std::mem::zeroed();
+            checked(libc::fstat(self.raw(), &mut status)).map(|_| status.st_ino)
+        }
+    }
+}
+
+impl AsFd for Fd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Fd {
+    fn drop(&mut self) {
+        fork::disown(self.raw());
+    }
+}
+
+/// Readable from a chosen moment on.
+pub struct Timer(Fd);
+
+impl Timer {
+    pub fn new() -> io::Result<Self> {
+        let flags = libc::TFD_CLOEXEC | libc::TFD_NONBLOCK;
+        // SAFETY: the call opens a descriptor.
+        unsafe { Fd::opened(libc::timerfd_create(libc::CLOCK_MONOTONIC, flags)) }.map(Self)
+    }
+
+    /// Also forgets an earlier expiry.
+    pub fn set(&self, at_ns: u64) {
+        let at = if at_ns == NEVER { 0 } else { at_ns.max(1) };
+        let value = libc::itimerspec { it_interval: timespec(0), it_value: timespec(at) };
+        // SAFETY: the kernel only reads `value`.
+        unsafe { libc::timerfd_settime(self.raw(), libc::TFD_TIMER_ABSTIME, &value, std::ptr::null_mut()) };
+    }
+
+    pub fn raw(&self) -> RawFd {
+        self.0.raw()
+    }
+}
+
+pub struct Epoll(Fd);
+
+impl Epoll {
+    pub fn new() -> io::Result<Self> {
+        // SAFETY: the call opens a descriptor.
+        unsafe { Fd::opened(libc::epoll_create1(libc::EPOLL_CLOEXEC)) }.map(Self)
+    }
+
+    pub fn add(&self, fd: RawFd) -> io::Result<()> {
+        self.control(libc::EPOLL_CTL_ADD, fd)
+    }
+
+    pub fn remove(&self, fd: RawFd) -> io::Result<()> {
+        self.control(libc::EPOLL_CTL_DEL, fd)
+    }
+
+    fn control(&self, operation: i32, fd: RawFd) -> io::Result<()> {
+        let mut event = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
+        // SAFETY: the kernel only reads `event`.
+        checked(unsafe { libc::epoll_ctl(self.raw(), operation, fd, &mut event) }).map(drop)
+    }
+
+    /// Sleeps until any of the descriptors is readable.
+    pub fn wait(&self) {
+        let mut event = libc::epoll_event { events: 0, u64: 0 };
+        // SAFETY: there is room for the one event that is asked for.
+        unsafe { libc::epoll_wait(self.raw(), &mut event, 1, -1) };
+    }
+
+    pub fn raw(&self) -> RawFd {
+        self.0.raw()
+    }
+}

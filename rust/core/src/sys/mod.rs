@@ -1,0 +1,47 @@
+//! Thin, safe faces of the Linux calls that the rest of the crate needs.
+#![allow(unsafe_code)]
+
+pub mod fd;
+pub mod fork;
+pub mod futex;
+pub mod memory;
+pub mod time;
+
+use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::{Builder, JoinHandle};
+
+/// Locks without poisoning. The standard mutex is used throughout because it has no global state
+/// that a `fork` could catch half-changed.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn checked<T: PartialOrd + Default>(result: T) -> io::Result<T> {
+    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Starts a thread that takes no signals, so that they reach the thread that can act on them.
+pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    // SAFETY: both sets are plain data on this stack, and the mask is put back before returning.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let thread = Builder::new().name(name.into()).stack_size(512 << 10).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread
+    }
+}
+
+pub(crate) fn is_main_thread() -> bool {
+    // SAFETY: neither call takes an argument or can fail.
+    unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() }
+}
+
+/// Tells live threads apart.
+pub(crate) fn thread_id() -> usize {
+    // SAFETY: it takes no argument and cannot fail.
+    unsafe { libc::pthread_self() as usize }
+}
