@@ -1,0 +1,102 @@
+"""One call of `connect`, from checking its arguments to its result."""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from burstwire import _core, address
+from burstwire._runtime import Runtime
+from burstwire._waiting import Deadline, closed_error
+from burstwire.cm.server import check_private_data
+from burstwire.errors import InvalidState, Timeout, Unreachable
+
+
+class Target(NamedTuple):
+    name: str
+    routes: list[_core.Route]
+    service: int
+    private_data: bytes
+
+    @classmethod
+    def resolve(cls, text: str, private_data: object) -> "Target":
+        where, data = address.parse(text), check_private_data(private_data, "private_data")
+        routes = [_core.Route.ip(*found) for found in address.resolve(where, bind=False)]
+        return cls(str(where), routes, where.service, data)
+
+
+class Attempt:
+    """Its result goes either to the caller or, once that has given up, nowhere."""
+
+    def __init__(self, runtime: Runtime, target: Target, on_done: Callable[[], None]) -> None:
+        self._runtime, self._target, self._on_done = runtime, target, on_done
+        self._lock = threading.Lock()
+        self._id = 0
+        self._wanted = True
+        self.result: _core.Connection | Exception | None = None
+
+    def start(self) -> None:
+        runtime, (name, routes, service, private_data) = self._runtime, self._target
+        runtime.check_open()
+        if runtime.driver.is_current():
+            raise InvalidState("on_request cannot connect through its own endpoint, which is waiting for it")
+        usable = [route for route in routes if runtime.core.reaches(route)]
+        if not usable:
+            raise Unreachable(
+                f"cannot connect to {name}: the endpoint {runtime.route} is of another address family"
+            )
+        if not (choice := runtime.manager.station.transports).usable:
+            raise Unreachable(f"cannot connect to {name}: no transport works ({choice.explain()})")
+
+        def begin(now: float) -> None:
+            if runtime.closed:
+                self.failed(InvalidState(f"the endpoint {runtime.route} is closed"))
+            elif self._wanted:
+                self._id = runtime.manager.connect(name, usable, service, private_data, self, now)
+
+        with runtime.lock:
+            runtime.check_open()
+            runtime.driver.submit(begin)
+
+    def established(self, connection: _core.Connection) -> None:
+        if not self._finish(connection):
+            connection.abort()
+
+    def failed(self, error: Exception) -> None:
+        self._finish(error)
+
+    def _finish(self, result: _core.Connection | Exception) -> bool:
+        with self._lock:
+            if self._wanted:
+                self.result = result
+                self._on_done()
+            return self._wanted
+
+    def withdraw(self) -> None:
+        with self._lock:
+            self._wanted, result, self.result = False, self.result, None
+        if isinstance(result, _core.Connection):
+            result.abort()
+        self._runtime.driver.submit(lambda now: self._runtime.manager.cancel(self._id, Timeout(), now))
+
+    def take(self) -> _core.Connection:
+        result, self.result = self.result, None
+        if isinstance(result, _core.Connection):
+            return result
+        if _core.is_exiting():
+            raise closed_error("the endpoint")
+        raise result or Timeout(f"cannot connect to {self._target.name}: timed out")
+
+
+def dial(runtime: Runtime, target: Target, deadline: Deadline) -> _core.Connection:
+    done = threading.Lock()
+    done.acquire()
+    attempt = Attempt(runtime, target, done.release)
+    try:
+        attempt.start()
+        while (wait := deadline.next_wait()) and not done.acquire(timeout=wait):
+            pass
+        return attempt.take()
+    except BaseException:
+        if not runtime.core.inherited:
+            attempt.withdraw()
+        raise

@@ -1,0 +1,69 @@
+"""Cookies, which prove an address, and proofs of the shared secret."""
+
+import hmac
+import os
+from collections.abc import Mapping
+
+from burstwire.cm.messages import Field, Message
+from burstwire.errors import ConfigError
+
+#: A REQ can be replayed only while its cookie is good, so every REQ taken is remembered for longer than this.
+COOKIE_LIFE = 5.0
+
+
+def read_secret(secret: object, environ: Mapping[str, str] = os.environ) -> bytes | None:
+    """The keyword, or else `BURSTWIRE_SECRET`. A line ending, as from a file, is no part of it."""
+    if secret is None:
+        return os.fsencode(environ.get("BURSTWIRE_SECRET", "")).rstrip(b"\r\n") or None
+    if not isinstance(secret, str | bytes | bytearray | memoryview):
+        raise ConfigError(f"secret must be str or bytes, not {type(secret).__name__}")
+    value = (secret.encode(errors="surrogateescape") if isinstance(secret, str) else bytes(secret)).rstrip(
+        b"\r\n"
+    )
+    if not value:
+        raise ConfigError("secret is empty: give a real one, or leave it out")
+    return value
+
+
+class Cookies:
+    """Shows that a client can receive at its address, and costs the listener no state."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def make(self, address: str, now: float) -> bytes:
+        return self._seal(int(now * 1000).to_bytes(8, "little"), address)
+
+    def is_good(self, cookie: bytes, address: str, now: float) -> bool:
+        age = now - int.from_bytes(cookie[:8], "little") / 1000
+        return -1 < age < COOKIE_LIFE and hmac.compare_digest(cookie, self._seal(cookie[:8], address))
+
+    def _seal(self, stamp: bytes, address: str) -> bytes:
+        return stamp + hmac.digest(self._key, stamp + address.encode(), "sha256")[:16]
+
+
+def _prove(secret: bytes | None, role: bytes, *parts: bytes) -> bytes:
+    if secret is None:
+        return b""
+    return hmac.digest(
+        secret, role + b"".join(len(part).to_bytes(2, "little") + part for part in parts), "sha256"
+    )
+
+
+def prove_request(secret: bytes | None, request: Message, cookie: bytes) -> bytes:
+    return _prove(secret, b"burstwire client", request.transcript(), cookie)
+
+
+def prove_reply(secret: bytes | None, request: Message, reply: Message) -> bytes:
+    return _prove(secret, b"burstwire listener", request.transcript(), reply.transcript())
+
+
+def fault(message: Message, expected: bytes, sender: str, checker: str) -> str | None:
+    """What is wrong with a message's proof, if anything."""
+    given = message.get(Field.PROOF)
+    if hmac.compare_digest(given, expected):
+        return None
+    if given and expected:
+        return "the two ends have different secrets"
+    has, lacks = (sender, checker) if given else (checker, sender)
+    return f"the {has} has a secret and the {lacks} has none; give both the same `secret` or BURSTWIRE_SECRET"

@@ -1,0 +1,110 @@
+"""The active side: making a request, and judging the answers."""
+
+import errno
+import os
+
+from burstwire import _core
+from burstwire.cm import auth
+from burstwire.cm.messages import Field, Kind, Message, Reason
+from burstwire.cm.session import Handshake, Outcome, Session, Station
+from burstwire.errors import AuthError, Error, Rejected, Unreachable
+
+#: Failures of a send that a retry will not cure.
+_FINAL = {
+    errno.EACCES,
+    errno.EADDRNOTAVAIL,
+    errno.EAFNOSUPPORT,
+    errno.ECONNREFUSED,
+    errno.EHOSTUNREACH,
+    errno.EINVAL,
+    errno.ENETUNREACH,
+}
+_HINTS = {
+    errno.ECONNREFUSED: "nothing listens on that port",
+    errno.EINVAL: "this endpoint's own address cannot reach it; bind to a wildcard, or use burstwire.connect",
+}
+_ERRORS: dict[int, type[Error]] = {Reason.USER: Rejected, Reason.BUSY: Rejected, Reason.AUTH: AuthError}
+
+
+def prepare(
+    station: Station, session: Session, service: int, private_data: bytes, outcome: Outcome
+) -> Handshake:
+    choice = station.transports
+    fields = choice.fields(with_reasons=False) | {
+        Field.TERMS: station.terms(session.route, service).pack(),
+        Field.HOST: station.host,
+        Field.PRIVATE_DATA: private_data,
+    }
+    if "shm" in choice.usable:
+        station.core.expect_memory(session.id)
+    return Handshake(outcome, Message(Kind.REQ, 0, session.id, fields), choice, station.limits)
+
+
+def request(station: Station, handshake: Handshake) -> bytes:
+    message = handshake.message
+    if handshake.cookie:
+        proof = auth.prove_request(station.secret, message, handshake.cookie)
+        message = message._replace(
+            fields=message.fields | {Field.COOKIE: handshake.cookie, Field.PROOF: proof}
+        )
+    return message.pack()
+
+
+def take_challenge(station: Station, session: Session, source: _core.Route, message: Message) -> bool:
+    """Settles on the route that answered. Returns whether the request should go again at once."""
+    handshake, cookie = session.pending, message.get(Field.COOKIE)
+    answered = [route for route in handshake.routes if route.socket_address == source.socket_address]
+    if cookie == handshake.cookie or len(cookie) > 64 or (handshake.challenges and not answered):
+        return False
+    if len(handshake.routes) > 1:
+        session.route = (answered or handshake.routes)[0]
+        terms = station.terms(session.route, handshake.message.terms().service)
+        handshake.message.fields[Field.TERMS] = terms.pack()
+    handshake.routes, handshake.cookie = [session.route], cookie
+    handshake.challenges += 1
+    # A slow listener answers every retry with another cookie. Those can wait for the timer.
+    return handshake.challenges <= 2
+
+
+def take_reply(station: Station, session: Session, reply: Message) -> Error | None:
+    """Sets the connection up, or returns why that cannot be done."""
+    handshake, theirs = session.pending, reply.terms()
+    expected = auth.prove_reply(station.secret, handshake.message, reply)
+    if fault := auth.fault(reply, expected, "listener", "client"):
+        station.counters["auth_failures"] += 1
+        return AuthError(f"cannot connect to {handshake.dialled}: {fault}")
+    session.remote_id, session.peer_id = reply.from_id, theirs.endpoint_id
+    limits = station.agree(handshake.message.terms(), theirs)
+    choice = handshake.choice.shared_with(reply, "listener")
+    if "shm" in choice.usable:
+        try:
+            station.core.join_memory(session.id, session.peer_id, session.remote_id, limits.window)
+        except OSError as error:
+            choice = choice.without("shm", f"the listener's memory could not be mapped: {error}")
+    if not choice.usable:
+        return Unreachable(f"cannot connect to {handshake.dialled}: no transport works ({choice.explain()})")
+    handshake.choice, handshake.limits = choice, limits
+    handshake.private_data = reply.get(Field.PRIVATE_DATA)
+    session.fields = {Field.PATHS: choice.usable[0].encode()}
+    station.core.open(session.id, session.remote_id, session.route, limits.window)
+    return None
+
+
+def rejection_error(handshake: Handshake, message: Message) -> Error:
+    reason = int.from_bytes(message.get(Field.REASON)[:1])
+    text = message.text(Field.TEXT)
+    if reason == Reason.USER:
+        text = f"the listener rejected the request: {text}".removesuffix(": ")
+    return _ERRORS.get(reason, Unreachable)(f"cannot connect to {handshake.dialled}: {text}")
+
+
+def take_failure(handshake: Handshake, route: _core.Route, code: int) -> Error | None:
+    """Strikes off a route that cannot work. Returns an error once none is left."""
+    if code not in _FINAL:
+        return None
+    handshake.routes = [
+        other for other in handshake.routes if other.socket_address[:2] != route.socket_address[:2]
+    ]
+    if handshake.routes:
+        return None
+    return Unreachable(f"cannot connect to {handshake.dialled}: {_HINTS.get(code) or os.strerror(code)}")

@@ -1,0 +1,70 @@
+"""The thread that runs an endpoint's connection manager. Other threads leave it commands."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from burstwire.cm.manager import Manager
+
+_log = logging.getLogger("burstwire")
+
+#: Is given the time.
+Command = Callable[[float], object]
+
+
+class Driver:
+    def __init__(self, manager: Manager, clock: Callable[[], float] = time.monotonic) -> None:
+        self._manager = manager
+        self._core = manager.station.core
+        self._clock = clock
+        self._commands: deque[Command] = deque()
+        self._stopping = False
+        self._thread: threading.Thread | None = None
+        #: Called after each round with the time. Returns when it wants to be called again, if ever.
+        self.after_round: Callable[[float], float | None] | None = None
+
+    def start(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="burstwire-cm", daemon=True)
+        self._thread.start()
+
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def submit(self, command: Command) -> None:
+        self._commands.append(command)
+        self._core.wake()
+
+    def stop(self) -> None:
+        """Ends the thread after one more round. An `on_request` that takes long is not waited for."""
+        self._stopping = True
+        self._core.wake()
+        if self._thread is None or self.is_current():
+            self.run_round(0, 0)
+        else:
+            self._thread.join(1)
+
+    def run_round(self, ticket: int, timeout: float | None) -> float | None:
+        """Handles what has come, waiting at most `timeout` for it. Returns when the next timer is due."""
+        for event in self._core.next_events(ticket, timeout):
+            self._manager.handle(event, self._clock())
+        while self._commands:
+            self._commands.popleft()(self._clock())
+        due = self._manager.run_timers(self._clock())
+        also = self.after_round and self.after_round(self._clock())
+        return min(due, also) if due and also else due or also or None
+
+    def _run(self) -> None:
+        due = None
+        while True:
+            ticket, stopping = self._core.ticket(), self._stopping
+            timeout = 0 if stopping or self._commands else due and max(0, due - self._clock())
+            try:
+                due = self.run_round(ticket, timeout)
+            except Exception:
+                # The peers repeat whatever this round dropped.
+                _log.exception("the connection manager failed; it goes on")
+                due = self._clock() + 0.01
+            if stopping:
+                return

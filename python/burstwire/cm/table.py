@@ -1,0 +1,97 @@
+"""Every transition of a connection, in one table. No I/O and no clock."""
+
+from enum import Enum, auto
+
+
+class State(Enum):
+    IDLE = auto()
+    REQ_SENT = auto()
+    REP_SENT = auto()
+    #: Remembered, so that a repeated REQ does not raise the request a second time.
+    REJ_SENT = auto()
+    ESTABLISHED = auto()
+    DREQ_SENT = auto()
+    #: Outlasts the cookie of the first REQ, so that no late copy opens a second connection.
+    TIME_WAIT = auto()
+
+
+class Input(Enum):
+    # From this side.
+    CONNECT = auto()
+    ACCEPT = auto()
+    REFUSE = auto()
+    CLOSE = auto()
+    #: The data path found the peer dead, so there is nobody to tell.
+    LOST = auto()
+    TIMEOUT = auto()
+    #: The retries or the caller's time ran out, the peer's port is gone, or its reply is of no use.
+    GIVE_UP = auto()
+    # From the peer.
+    REQ = auto()
+    CHALLENGE = auto()
+    REP = auto()
+    #: Also data, or a mapped segment, that overtakes the RTU.
+    RTU = auto()
+    REJ = auto()
+    DREQ = auto()
+    DREP = auto()
+
+
+class Action(Enum):
+    SEND_REQ = auto()
+    SEND_REP = auto()
+    SEND_RTU = auto()
+    SEND_REJ = auto()
+    SEND_DREQ = auto()
+    SEND_DREP = auto()
+    #: Hand the connection to the caller or the listener.
+    ESTABLISH = auto()
+    #: Free what the handshake had set up, and tell the caller if there is one.
+    ABANDON = auto()
+    #: Tell the connection that its peer has gone.
+    DISCONNECT = auto()
+
+
+S, In, A = State, Input, Action
+
+TRANSITIONS: dict[tuple[State, Input], tuple[State, tuple[Action, ...]]] = {
+    (S.IDLE, In.CONNECT): (S.REQ_SENT, (A.SEND_REQ,)),
+    (S.IDLE, In.ACCEPT): (S.REP_SENT, (A.SEND_REP,)),
+    (S.IDLE, In.REFUSE): (S.REJ_SENT, (A.SEND_REJ,)),
+    (S.IDLE, In.REP): (S.IDLE, (A.SEND_REJ,)),
+    (S.IDLE, In.DREQ): (S.IDLE, (A.SEND_DREP,)),
+    (S.REQ_SENT, In.TIMEOUT): (S.REQ_SENT, (A.SEND_REQ,)),
+    (S.REQ_SENT, In.CHALLENGE): (S.REQ_SENT, (A.SEND_REQ,)),
+    (S.REQ_SENT, In.REP): (S.ESTABLISHED, (A.SEND_RTU, A.ESTABLISH)),
+    (S.REQ_SENT, In.REJ): (S.IDLE, (A.ABANDON,)),
+    (S.REQ_SENT, In.GIVE_UP): (S.IDLE, (A.ABANDON,)),
+    (S.REP_SENT, In.TIMEOUT): (S.REP_SENT, (A.SEND_REP,)),
+    (S.REP_SENT, In.REQ): (S.REP_SENT, (A.SEND_REP,)),
+    (S.REP_SENT, In.RTU): (S.ESTABLISHED, (A.ESTABLISH,)),
+    (S.REP_SENT, In.DREQ): (S.TIME_WAIT, (A.ESTABLISH, A.DISCONNECT, A.SEND_DREP)),
+    (S.REP_SENT, In.REJ): (S.TIME_WAIT, (A.ABANDON,)),
+    (S.REP_SENT, In.GIVE_UP): (S.TIME_WAIT, (A.ABANDON,)),
+    (S.REJ_SENT, In.REQ): (S.REJ_SENT, (A.SEND_REJ,)),
+    (S.REJ_SENT, In.DREQ): (S.REJ_SENT, (A.SEND_DREP,)),
+    (S.REJ_SENT, In.TIMEOUT): (S.IDLE, ()),
+    (S.ESTABLISHED, In.REP): (S.ESTABLISHED, (A.SEND_RTU,)),
+    (S.ESTABLISHED, In.CLOSE): (S.DREQ_SENT, (A.SEND_DREQ,)),
+    (S.ESTABLISHED, In.LOST): (S.TIME_WAIT, ()),
+    (S.ESTABLISHED, In.DREQ): (S.TIME_WAIT, (A.DISCONNECT, A.SEND_DREP)),
+    (S.DREQ_SENT, In.TIMEOUT): (S.DREQ_SENT, (A.SEND_DREQ,)),
+    (S.DREQ_SENT, In.REP): (S.DREQ_SENT, (A.SEND_DREQ,)),
+    (S.DREQ_SENT, In.DREQ): (S.TIME_WAIT, (A.SEND_DREP,)),
+    (S.DREQ_SENT, In.DREP): (S.TIME_WAIT, ()),
+    (S.DREQ_SENT, In.GIVE_UP): (S.TIME_WAIT, ()),
+    (S.TIME_WAIT, In.DREQ): (S.TIME_WAIT, (A.SEND_DREP,)),
+    (S.TIME_WAIT, In.TIMEOUT): (S.IDLE, ()),
+}
+
+#: These resend with backoff. The others that have a TIMEOUT only wait, once.
+RETRYING = frozenset({S.REQ_SENT, S.REP_SENT, S.DREQ_SENT})
+WAITING = frozenset({S.REJ_SENT, S.TIME_WAIT})
+
+
+def step(state: State, event: Input) -> tuple[State, tuple[Action, ...]]:
+    """The next state and what to do. What is not listed is stale or repeated, and changes nothing."""
+    return TRANSITIONS.get((state, event), (state, ()))

@@ -1,0 +1,116 @@
+"""Endpoints, and the two calls that need none."""
+
+from types import TracebackType
+from typing import Any, Self
+
+from burstwire import _shared
+from burstwire._core import Connection
+from burstwire._dial import Target, dial
+from burstwire._runtime import Options, Runtime, Transport
+from burstwire._waiting import Deadline, check_timeout
+from burstwire.address import parse
+from burstwire.errors import ConfigError
+from burstwire.listener import Listener, OnRequest
+from burstwire.params import Limits
+
+__all__ = ["Endpoint", "connect", "listen"]
+
+Secret = str | bytes | None
+
+
+class Endpoint:
+    """One UDP port, for any number of listeners and connections. It stays open until `close` or the exit."""
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:0",
+        *,
+        secret: Secret = None,
+        allow_anonymous: bool = False,
+        transport: Transport = "auto",
+        **params: Any,
+    ) -> None:
+        where, options = parse(address), Options.read(secret, allow_anonymous, transport, params)
+        if where.service:
+            raise ConfigError(
+                f"bad address {address!r}: an endpoint has no service; give that to its `listen`"
+            )
+        _shared.free_port(where.port)
+        self._runtime = Runtime(where, options)
+
+    @property
+    def address(self) -> str:
+        """The bound address, with the real port."""
+        return str(self._runtime.route)
+
+    @property
+    def limits(self) -> Limits:
+        """Each parameter in force, as an attribute."""
+        return self._runtime.limits
+
+    def listen(self, service: int = 0, *, on_request: OnRequest | None = None) -> Listener:
+        """Take connections for a service. `on_request(request)` returns reply data or raises `Rejected`."""
+        return Listener(self._runtime, service, on_request, lambda: None)
+
+    def connect(self, address: str, *, private_data: bytes = b"", timeout: float | None = None) -> Connection:
+        """Connect to a listener. With no timeout it gives up when its retries run out."""
+        deadline = Deadline(timeout)
+        return dial(self._runtime, Target.resolve(address, private_data), deadline)
+
+    def stats(self) -> dict[str, int]:
+        """Counters by name."""
+        return self._runtime.stats()
+
+    def close(self, *, timeout: float | None = None) -> None:
+        """Close every listener and connection, waiting until the peers' libraries hold what was sent."""
+        check_timeout(timeout)
+        self._runtime.close(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, value: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._runtime.abort()
+
+    def __repr__(self) -> str:
+        return f"<burstwire.Endpoint on {self.address}{', closed' if self._runtime.closed else ''}>"
+
+
+def listen(
+    address: str,
+    *,
+    service: int = 0,
+    on_request: OnRequest | None = None,
+    secret: Secret = None,
+    allow_anonymous: bool = False,
+    transport: Transport = "auto",
+    **params: Any,
+) -> Listener:
+    """Listen on an endpoint that closes by itself after the listener and its connections."""
+    where, options = parse(address), Options.read(secret, allow_anonymous, transport, params)
+    if service and where.service and service != where.service:
+        raise ConfigError(f"service={service!r} contradicts the address {address!r}")
+    with _shared.for_listen(where, options) as owned:
+        return Listener(owned.runtime, where.service or service, on_request, owned.retire_if_idle)
+
+
+def connect(
+    address: str,
+    *,
+    private_data: bytes = b"",
+    timeout: float | None = None,
+    secret: Secret = None,
+    allow_anonymous: bool = False,
+    transport: Transport = "auto",
+    **params: Any,
+) -> Connection:
+    """Connect to a listener. Calls with equal options share one endpoint, which can reach any host."""
+    deadline, options = Deadline(timeout), Options.read(secret, allow_anonymous, transport, params)
+    target = Target.resolve(address, private_data)
+    with _shared.for_connect(options) as runtime:
+        return dial(runtime, target, deadline)
