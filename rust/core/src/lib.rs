@@ -24,4 +24,4 @@ pub mod wait;
 pub mod wire;
 
 pub use error::{Error, Result};
-pub use framing::{PART, Target};
+pub use framing::{PART, Receiving, Sending, Target};

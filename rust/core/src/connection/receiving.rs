@@ -45,24 +45,40 @@ impl Connection {
     }
 
     pub fn next_size(&self, wait: &mut Wait) -> Result<usize> {
-        wait.until(&self.waiting_for(Interest::Data), || {
-            self.reading(|incoming| with_source!(self, incoming, |reader, source| reader.next_size(source))?)
-        })
+        wait.until(&self.waiting_for(Interest::Data), || self.next_size_step())
+    }
+
+    pub fn next_size_step(&self) -> Result<Step<usize>> {
+        self.reading(|incoming| with_source!(self, incoming, |reader, source| reader.next_size(source))?)
     }
 
     /// Receives a message into the start of `to`, and returns its length. With `exact`, it returns `None` if
     /// the next message turns out to have another length than `to`. After an error nothing is lost.
     pub fn receive(&self, to: &mut [MaybeUninit<u8>], exact: bool, wait: &mut Wait) -> Result<Option<usize>> {
         let mut state = Receiving::default();
-        let result = wait.until(&self.waiting_for(Interest::Data), || {
-            self.reading(|incoming| {
-                with_source!(self, incoming, |reader, source| reader.step(source, &mut state, to, exact))?
-            })
-        });
+        let result =
+            wait.until(&self.waiting_for(Interest::Data), || self.receive_step(&mut state, to, exact));
         if result.is_err() {
-            self.reading(|incoming| incoming.reader.cancel(&mut state, to));
+            self.cancel_receive(&mut state, to);
         }
         result
+    }
+
+    /// One bounded step of `receive`, which never waits. `to` is the same in every step.
+    pub fn receive_step(
+        &self,
+        state: &mut Receiving,
+        to: &mut [MaybeUninit<u8>],
+        exact: bool,
+    ) -> Result<Step<Option<usize>>> {
+        self.reading(|incoming| {
+            with_source!(self, incoming, |reader, source| reader.step(source, state, to, exact))?
+        })
+    }
+
+    /// Gives up a receive. What `to` holds of the message is kept for the next one.
+    pub fn cancel_receive(&self, state: &mut Receiving, to: &[MaybeUninit<u8>]) {
+        self.reading(|incoming| incoming.reader.cancel(state, to));
     }
 
     /// Locks the receiving side for `action`, and then passes the turn on if it has come free.

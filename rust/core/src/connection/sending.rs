@@ -33,18 +33,23 @@ impl Connection {
     /// Sends the buffers as one message. After an error none of it is delivered.
     pub fn send(&self, buffers: &[&[u8]], wait: &mut Wait) -> Result<()> {
         let mut message = Sending::new(buffers);
-        let result = wait.until(&self.waiting_for(Interest::Room), || {
-            self.writing(|outgoing| {
-                with_sink!(self, outgoing, |writer, sink| writer.step(sink, &mut message, buffers))?
-            })
-        });
+        let result = wait.until(&self.waiting_for(Interest::Room), || self.send_step(&mut message, buffers));
         if result.is_err() {
-            self.writing(|outgoing| {
-                with_sink!(self, outgoing, |writer, sink| writer.cancel(sink, &mut message))
-            })
-            .ok();
+            self.cancel_send(&mut message);
         }
         result
+    }
+
+    /// One bounded step of `send`, which never waits. The buffers are the same in every step.
+    pub fn send_step(&self, message: &mut Sending, buffers: &[&[u8]]) -> Result<Step<()>> {
+        self.writing(|outgoing| {
+            with_sink!(self, outgoing, |writer, sink| writer.step(sink, message, buffers))?
+        })
+    }
+
+    /// Withdraws a message whose last step failed, blocked or moved. One that is committed must be finished.
+    pub fn cancel_send(&self, message: &mut Sending) {
+        self.writing(|outgoing| with_sink!(self, outgoing, |writer, sink| writer.cancel(sink, message))).ok();
     }
 
     /// Locks the sending side for `action`, and then passes the turn on if it has come free.
