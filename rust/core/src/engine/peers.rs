@@ -17,8 +17,9 @@ use crate::wire;
 /// was itself stopped blames nobody.
 const TICKS: u64 = 32;
 const FATAL_TICKS: u64 = TICKS - 1;
-/// A lively peer is still asked about one of its connections every so many ticks, in case it forgot one.
+/// A lively peer is still asked about some of its connections every so many ticks, in case it gave them up.
 const AUDIT_TICKS: u64 = 16;
+const AUDIT_MEMBERS: usize = 16;
 /// With more peers than this, pings start later.
 const FEW_PEERS: usize = 64;
 
@@ -162,7 +163,9 @@ impl Engine {
             let audit = peer.members.len() > 1 && (peers.ticks + key).is_multiple_of(AUDIT_TICKS);
             if peer.silent_ticks >= FATAL_TICKS {
                 dead.extend(peer.members.first().map(|&id| (key, id)));
-            } else if audit || peer.silent_ticks >= patience + key % 3 {
+            } else if audit {
+                quiet.extend(std::iter::repeat_n(key, peer.members.len().min(AUDIT_MEMBERS)));
+            } else if peer.silent_ticks >= patience + key % 3 {
                 quiet.push(key);
             } else if peer.silent_ticks == 0 {
                 peer.last_errno = None;
@@ -216,10 +219,13 @@ impl Engine {
                 self.fail_peer(key, &Error::lost("the peer is gone, and another endpoint has its address"));
             }
             found => {
-                if let Some((_, peer)) = found {
+                let key = found.map(|(key, peer)| {
                     peer.heard = true;
-                }
+                    key
+                });
                 self.fail(id, Error::lost("the peer aborted the connection"));
+                // A peer that took us for dead has given up the others too, so each reset asks about the next.
+                key.into_iter().for_each(|key| self.ping_peer(key, 0));
             }
         }
     }

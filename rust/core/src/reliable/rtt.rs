@@ -7,6 +7,9 @@ const BEFORE_ANY_SAMPLE: u64 = 5 * MILLISECOND;
 const ACK_ALLOWANCE: u64 = 350 * MICROSECOND;
 /// Less delay than this above the base is scheduling noise rather than a queue.
 const QUEUE_FLOOR: u64 = 500 * MICROSECOND;
+/// A longer round trip shows a stopped process, not the path. Believed, it would put off the next probe for
+/// three times as long as the stop lasted.
+const LONGEST_SAMPLE: u64 = 500 * MILLISECOND;
 
 #[derive(Default)]
 pub struct Rtt {
@@ -19,6 +22,7 @@ pub struct Rtt {
 
 impl Rtt {
     pub fn sample(&mut self, elapsed: u64, ack_delay: u64) {
+        let elapsed = elapsed.min(LONGEST_SAMPLE);
         // The peer's figure can only explain the part above the least that we have measured ourselves.
         self.least = if self.smoothed == 0 { elapsed } else { self.least.min(elapsed) }.max(1);
         self.latest = elapsed.saturating_sub(ack_delay).max(self.least);
