@@ -28,6 +28,7 @@ struct State {
     alarm: Option<Alarm>,
     leased: bool,
     last_poll: u64,
+    last_renewal: u64,
     /// Callers that are asleep until somebody polls for them.
     parked: usize,
 }
@@ -64,9 +65,10 @@ impl State {
             self.watch_devices(false);
         }
         let until = now + if short || self.parked > 0 { SHORT_LEASE } else { LEASE };
-        if let Some(alarm) =
-            self.alarm.as_mut().filter(|alarm| !(now + RENEW_BEFORE..=until).contains(&alarm.at))
-        {
+        // The caller will probably be away for as long as it was last time.
+        let away = now.saturating_sub(std::mem::replace(&mut self.last_renewal, now));
+        let good = now + RENEW_BEFORE + 2 * away..=until;
+        if let Some(alarm) = self.alarm.as_mut().filter(|alarm| !good.contains(&alarm.at)) {
             alarm.set(until);
         }
     }
@@ -123,7 +125,8 @@ impl Hub {
                 .try_for_each(|fd| epoll.add(fd))?;
             alarm = Some(Alarm { epoll: epoll.into(), timer, at: NEVER });
         }
-        let state = Mutex::new(State { engine, alarm, leased: false, last_poll: 0, parked: 0 });
+        let state =
+            Mutex::new(State { engine, alarm, leased: false, last_poll: 0, last_renewal: 0, parked: 0 });
         Ok(Self { state, contenders: AtomicUsize::new(0), clock, spin_time })
     }
 
@@ -204,8 +207,8 @@ impl Hub {
         let mut stream = state.engine.stream(id).ok_or(Error::CLOSED)?;
         let before = stream.entry.channel.sender.written;
         let result = action(&mut stream);
-        let bytes = stream.entry.channel.sender.written - before;
-        if bytes > 0 {
+        let (bytes, held) = (stream.entry.channel.sender.written - before, stream.entry.held);
+        if bytes > 0 && !(held && state.engine.joins_held(bytes)) {
             let now = self.clock.now();
             match state.engine.wrote(id, bytes, now) {
                 Pace::Held => state.hold_lease(true, now),

@@ -17,7 +17,12 @@ const LONELY_YIELD: u64 = 1500;
 /// One that takes this long has met a thread that keeps the core, and sleeping gets it back sooner.
 const COSTLY_YIELD: u64 = MILLISECOND;
 
+/// After this many waits in a row that ended in a sleep, only every `RETRY_SPIN`th spins first.
+const GIVE_UP_SPIN: u32 = 4;
+const RETRY_SPIN: u32 = 8;
+
 thread_local! {
+    static FUTILE_SPINS: Cell<u32> = const { Cell::new(0) };
     /// Whether this thread shares its core, maybe with the very peer that it waits for.
     static CROWDED: Cell<bool> = const { Cell::new(false) };
     static NO_YIELD_UNTIL: Cell<u64> = const { Cell::new(0) };
@@ -113,13 +118,19 @@ impl Wait<'_> {
     ) -> Result<T> {
         let mut blocked_since = None;
         let mut ticket = None;
-        let mut moved = 0;
+        let (mut moved, mut spun, mut slept) = (0, false, false);
         loop {
-            match attempt()? {
+            let step = attempt()?;
+            if blocked_since.is_some() && !matches!(step, Step::Blocked) {
+                if spun || slept {
+                    FUTILE_SPINS.set(if slept { FUTILE_SPINS.get().wrapping_add(1) } else { 0 });
+                }
+                (blocked_since, ticket, spun, slept) = (None, None, false, false);
+            }
+            match step {
                 Step::Done(value) => return Ok(value),
-                Step::Committed => (blocked_since, ticket) = (None, None),
+                Step::Committed => {}
                 Step::Moved(bytes) => {
-                    (blocked_since, ticket) = (None, None);
                     moved += bytes;
                     self.check(now(), bytes > 0 && moved > on.grace())?;
                 }
@@ -131,10 +142,14 @@ impl Wait<'_> {
                     let waited = now - *blocked_since.get_or_insert(now);
                     if let Some(ticket) = ticket.take() {
                         let slice = if sys::is_main_thread() { SLICE } else { SLICE_ELSEWHERE };
+                        slept = true;
                         if on.sleep(ticket, left.min(slice)) {
                             self.deadline.next_check = 0;
                         }
-                    } else if first || (waited < on.spin_time() && spin(now, waited)) {
+                    } else if first {
+                        on.drive();
+                    } else if !slept && waited < on.spin_time() && spin(now, waited) {
+                        spun = true;
                         on.drive();
                     } else {
                         ticket = Some(on.arm());
@@ -165,6 +180,10 @@ pub fn has_own_core() -> bool {
 
 /// One round of spinning. Returns `false` when sleeping is the better way to wait.
 fn spin(started: u64, waited: u64) -> bool {
+    let futile = FUTILE_SPINS.get();
+    if futile >= GIVE_UP_SPIN && !futile.is_multiple_of(RETRY_SPIN) {
+        return false;
+    }
     if waited < HOT_SPIN && has_own_core() {
         std::hint::spin_loop();
         return true;

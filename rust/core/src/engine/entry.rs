@@ -36,7 +36,7 @@ pub struct Entry {
     pub(super) reported_early: bool,
     pub(super) heard: bool,
     pub(super) queued: bool,
-    pub(super) held: bool,
+    pub held: bool,
     pub(super) timer_at: u64,
     /// When the program last wrote, and in which of the engine's bursts.
     pub(super) last_write: (u64, u64),
@@ -81,7 +81,7 @@ impl Entry {
             || self.link.as_ref().is_some_and(|link| link.peer_state() == State::Closed)
     }
 
-    #[inline]
+    #[cold]
     pub fn send_error(&self) -> Option<Error> {
         if self.channel.sender.abandoned { Some(Error::PEER_CLOSED) } else { self.failure.clone() }
     }
@@ -157,7 +157,11 @@ impl<'a> Stream<'a> {
 impl Sink for Stream<'_> {
     #[inline]
     fn check(&self) -> Result<()> {
-        self.entry.send_error().map_or(Ok(()), Err)
+        if self.entry.channel.sender.abandoned || self.entry.failure.is_some() {
+            self.entry.send_error().map_or(Ok(()), Err)
+        } else {
+            Ok(())
+        }
     }
 
     #[inline]
@@ -178,7 +182,9 @@ impl Sink for Stream<'_> {
 
     #[inline]
     fn commit(&mut self, record: Record) {
-        if let Record::Whole(len) | Record::Part(len) = record {
+        if let Record::Whole(len) | Record::Part(len) = record
+            && len % 8 != 0
+        {
             // Blocks are shared by all connections, so the padding must not show what was there before.
             self.write(len, &[0; 8][..len.wrapping_neg() % 8]);
         }
@@ -194,7 +200,7 @@ impl Sink for Stream<'_> {
 }
 
 impl Source for Stream<'_> {
-    #[inline]
+    #[inline(always)]
     fn peek(&self, skip: u64) -> Result<Option<Record>> {
         let receiver = &self.entry.channel.receiver;
         let at = receiver.consumed + skip;

@@ -8,24 +8,32 @@ use crate::sys::time::MILLISECOND;
 use crate::wire::{self, Ack, Body, Packet};
 
 const MAX_CONTROL: usize = 2048;
-const EPOCH: u64 = 10 * MILLISECOND;
+const SHORTEST_EPOCH: u64 = 10 * MILLISECOND;
+const LONGEST_EPOCH: u64 = 500 * MILLISECOND;
 
 /// How many connections are sending to us hard. They share one receive buffer.
 #[derive(Default)]
 pub(super) struct Senders {
     epoch: u64,
+    started: u64,
+    bytes: usize,
     current: usize,
     previous: usize,
 }
 
 impl Senders {
-    fn note(&mut self, last_epoch: &mut u64, now: u64) {
-        let epoch = now / EPOCH + 1;
-        if epoch != self.epoch {
-            *self =
-                Self { epoch, current: 0, previous: if epoch == self.epoch + 1 { self.current } else { 0 } };
+    /// An epoch lasts until a whole buffer has been read, so that it meets every sender however slow we are.
+    fn advance(&mut self, bytes: usize, capacity: usize, now: u64) {
+        let age = now.saturating_sub(self.started);
+        if age >= LONGEST_EPOCH || (age >= SHORTEST_EPOCH && self.bytes >= 2 * capacity) {
+            let previous = if age < 2 * LONGEST_EPOCH { self.current } else { 0 };
+            *self = Self { epoch: self.epoch + 1, started: now, bytes: 0, current: 0, previous };
         }
-        self.current += usize::from(std::mem::replace(last_epoch, epoch) != epoch);
+        self.bytes += bytes;
+    }
+
+    fn note(&mut self, last_epoch: &mut u64) {
+        self.current += usize::from(std::mem::replace(last_epoch, self.epoch) != self.epoch);
     }
 
     pub fn share(&self, capacity: usize) -> u32 {
@@ -43,6 +51,7 @@ impl Engine {
             let checksum = self.ports[port].limits.needs_checksum;
             any |= !arrivals.is_empty() || !faults.is_empty();
             for arrival in arrivals.drain(..) {
+                self.senders.advance(arrival.len, self.ports[port].limits.receive_capacity, now);
                 for datagram in arrival.datagrams() {
                     self.stats.packets_received += 1;
                     if checksum && !wire::is_intact(datagram) {
@@ -75,7 +84,7 @@ impl Engine {
             Body::Control(_) => return Err(Malformed),
             Body::Data { data, ack, payload } => {
                 if data.ack_now {
-                    self.senders.note(&mut entry.sending_epoch, now);
+                    self.senders.note(&mut entry.sending_epoch);
                 }
                 entry.channel.on_data(data, payload, now, &mut self.blocks)?;
                 ack
@@ -102,7 +111,7 @@ impl Engine {
     fn on_unmatched(&mut self, body: Body, from: &Address) -> Result<(), Malformed> {
         match body {
             Body::Control(message) if message.len() > MAX_CONTROL => return Err(Malformed),
-            Body::Control(message) => self.report(Event::Control { from: *from, message: message.to_vec() }),
+            Body::Control(message) => self.report_control(*from, message),
             _ => {
                 self.stats.unknown_connection += 1;
                 // Only a ping is answered, and with no more bytes than it had.

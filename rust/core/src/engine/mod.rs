@@ -6,7 +6,8 @@ mod output;
 mod peers;
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BinaryHeap, HashSet, VecDeque};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -104,6 +105,8 @@ pub(crate) struct Engine {
     senders: Senders,
     arrivals: Vec<Received>,
     events: Vec<Event>,
+    /// Digests of the control messages among the events.
+    waiting_control: HashSet<u64>,
     /// Notified of new events.
     pub signal: Arc<Signal>,
     pub stats: EngineStats,
@@ -130,6 +133,7 @@ impl Engine {
             senders: Senders::default(),
             arrivals: Vec::new(),
             events: Vec::new(),
+            waiting_control: HashSet::new(),
             signal: Arc::default(),
             stats: EngineStats::default(),
             past_stats: ChannelStats::default(),
@@ -201,7 +205,16 @@ impl Engine {
         }
     }
 
+    /// A manager that has fallen behind must not fall further for the retries that this causes.
+    fn report_control(&mut self, from: Address, message: &[u8]) {
+        let digest = self.waiting_control.hasher().hash_one((from, message));
+        if self.events.len() >= MAX_EVENTS || self.waiting_control.insert(digest) {
+            self.report(Event::Control { from, message: message.to_vec() });
+        }
+    }
+
     pub fn take_events(&mut self) -> Vec<Event> {
+        self.waiting_control.clear();
         std::mem::take(&mut self.events)
     }
 

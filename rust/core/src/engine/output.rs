@@ -19,6 +19,9 @@ const BURST_GAP: u64 = 5 * MICROSECOND;
 const HOLD_TIME: u64 = 50 * MICROSECOND;
 const HOLD_BYTES: u64 = 56 << 10;
 
+/// How many writes may join held ones without a look at the clock. The lease's timer bounds their wait.
+const UNTIMED_WRITES: u64 = 15;
+
 /// A packet that belongs to no stream.
 pub(super) struct Outgoing {
     to: Address,
@@ -33,6 +36,7 @@ pub(super) struct Holding {
     bytes: u64,
     since: u64,
     last_write: u64,
+    untimed: u64,
     /// Goes up whenever a caller pauses or waits: the next message of each connection is then urgent.
     burst: u64,
 }
@@ -89,18 +93,11 @@ fn take_turn(
         if bytes >= TURN * limits.max_train.max(16 << 10) {
             return Turn::HasMore;
         }
-        let len = plan.len;
+        let (len, segment) = (plan.len, plan.segment);
         let Some(mut fragment) = port.reserve(len) else { return Turn::Starved };
-        channel.write(
-            plan,
-            &mut fragment.bytes_mut()[..len],
-            entry.remote_id,
-            mtu,
-            limits.needs_checksum,
-            now,
-        );
-        port.send(Train { fragment, len, segment: mtu, to: entry.route, owner: id });
-        *packets += len.div_ceil(mtu) as u64;
+        channel.write(plan, &mut fragment.bytes_mut()[..len], entry.remote_id, limits.needs_checksum, now);
+        port.send(Train { fragment, len, segment, to: entry.route, owner: id });
+        *packets += len.div_ceil(segment) as u64;
         bytes += len;
     }
     if channel.receiver.ack_at() <= now {
@@ -119,7 +116,8 @@ fn take_turn(
 impl Engine {
     pub(super) fn send_packet(&mut self, to: Address, packet: Vec<u8>, padded_len: usize, owner: u64) {
         if self.outbox.len() < MAX_OUTBOX {
-            self.outbox.push_back(Outgoing { to, padded_len: padded_len.max(packet.len()), packet, owner });
+            let outgoing = Outgoing { to, padded_len: padded_len.max(packet.len()), packet, owner };
+            self.outbox.push_back(outgoing);
         } else {
             self.stats.control_dropped += 1;
         }
@@ -183,12 +181,24 @@ impl Engine {
         }
     }
 
+    /// The short way for a write to a connection that is already held. If `false`, `wrote` must follow.
+    #[inline]
+    pub fn joins_held(&mut self, bytes: u64) -> bool {
+        let holding = &mut self.holding;
+        let joins = holding.untimed < UNTIMED_WRITES && holding.bytes + bytes < HOLD_BYTES;
+        if joins {
+            (holding.untimed, holding.bytes) = (holding.untimed + 1, holding.bytes + bytes);
+        }
+        joins
+    }
+
     /// The program has added `bytes` to a connection's stream.
     #[inline]
     pub fn wrote(&mut self, id: u64, bytes: u64, now: u64) -> Pace {
         let holding = &mut self.holding;
         let Some(entry) = self.entries.get_mut(&id) else { return Pace::Quiet };
-        holding.burst += u64::from(now.saturating_sub(holding.last_write) >= BURST_GAP);
+        let writes = std::mem::take(&mut holding.untimed) + 1;
+        holding.burst += u64::from(now.saturating_sub(holding.last_write) >= writes * BURST_GAP);
         holding.last_write = now;
         let (last_at, last_burst) = std::mem::replace(&mut entry.last_write, (now, holding.burst));
         let streaming = last_burst == holding.burst && now.saturating_sub(last_at) < 4 * HOLD_TIME;

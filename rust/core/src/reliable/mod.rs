@@ -46,6 +46,8 @@ pub struct Plan {
     ack: Option<Ack>,
     /// On the wire, headers included.
     pub len: usize,
+    /// Of each packet but the last.
+    pub segment: usize,
 }
 
 pub struct Channel {
@@ -92,23 +94,24 @@ impl Channel {
     }
 
     pub fn plan(&mut self, shape: Shape, budget: u32, now: u64) -> Option<Plan> {
+        let shape = Shape { mtu: self.sender.packet_size(shape.mtu), ..shape };
         let (range, packets) = self.sender.next(shape, now)?;
         let with_ack = self.sender.notice_due() || self.receiver.owes_ack();
         let ack = with_ack.then(|| self.receiver.ack(budget, self.sender.stopping(), now));
         let (ack_len, per_packet) = (ack.as_ref().map_or(0, Ack::size), shape.mtu - DATA_HEADER);
         let payload = ((range.end - range.start) as usize).min(packets * per_packet - ack_len);
         let len = payload + ack_len + (payload + ack_len).div_ceil(per_packet).max(1) * DATA_HEADER;
-        Some(Plan { offset: range.start, payload, ack, len })
+        Some(Plan { offset: range.start, payload, ack, len, segment: shape.mtu })
     }
 
     /// Writes the planned train to `buffer`, which has its length.
-    pub fn write(&mut self, plan: Plan, buffer: &mut [u8], id: u64, mtu: usize, checksum: bool, now: u64) {
+    pub fn write(&mut self, plan: Plan, buffer: &mut [u8], id: u64, checksum: bool, now: u64) {
         let (mut offset, mut ack) = (plan.offset, plan.ack.as_ref());
         let end = offset + plan.payload as u64;
         if ack.is_some() {
             self.receiver.acked();
         }
-        for packet in buffer.chunks_mut(mtu) {
+        for packet in buffer.chunks_mut(plan.segment) {
             let len = packet.len() - DATA_HEADER - ack.map_or(0, Ack::size);
             let data = self.sender.record(offset, len, offset + len as u64 == end, now, &mut self.stats);
             let start = wire::write_data(packet, id, data, ack.take());

@@ -6,11 +6,14 @@
 use crate::sys::time::{MILLISECOND, NEVER, SECOND};
 use crate::wire::{MIN_MTU, PING_LEN};
 
-/// At 30% loss each way, the odds that a good size fails this often are about one in ten million.
+/// At 30% loss each way, the odds that a good size fails this often are about one in a hundred thousand.
 const EVIDENCE: u32 = 12;
 const FIRST_WAIT: u64 = 10 * MILLISECOND;
 const ROUND: u64 = 2 * MILLISECOND;
 const RETRY_LARGER: u64 = 30 * SECOND;
+/// The sizes of a small ping on its own, and of one that follows large ones. Only the latter is evidence.
+const KNOCK: usize = PING_LEN;
+const COMPANION: usize = PING_LEN + 1;
 
 struct Search {
     ceiling: usize,
@@ -56,25 +59,27 @@ impl PathMtu {
     pub fn round(&mut self, now: u64) -> Vec<usize> {
         self.try_largest(now);
         let Some(search) = &mut self.search else { return Vec::new() };
-        let mut sizes = vec![search.ceiling];
         let Some(unanswered) = search.unanswered_rounds else {
-            (search.unanswered_rounds, self.due) = (Some(0), now + FIRST_WAIT);
-            return sizes;
+            (search.unanswered_rounds, self.due) = (Some(1), now + FIRST_WAIT);
+            return vec![search.ceiling];
         };
-        // A peer that is not answering at all gets few pings, and ever more rarely.
-        if unanswered < 2 {
-            sizes.extend(self.ladder.iter().filter(|&&size| size > search.best && size < search.ceiling));
-        }
-        sizes.push(PING_LEN);
         (search.unanswered_rounds, self.due) = (Some(unanswered + 1), now + (ROUND << unanswered.min(8)));
-        sizes
+        // A peer that is not answering may be swamped, so it gets nothing large until it does.
+        if unanswered > 0 {
+            return vec![KNOCK];
+        }
+        let untried =
+            self.ladder.iter().copied().filter(|&size| size > search.best && size <= search.ceiling);
+        untried.chain([COMPANION]).collect()
     }
 
     pub fn on_pong(&mut self, size: usize, now: u64) {
         let Some(search) = &mut self.search else { return };
-        if size == PING_LEN {
-            search.small_pongs += 1;
-            search.unanswered_rounds = search.unanswered_rounds.map(|_| 0);
+        if size == KNOCK || size == COMPANION {
+            search.small_pongs += u32::from(size == COMPANION);
+            if search.unanswered_rounds.is_some() {
+                (search.unanswered_rounds, self.due) = (Some(0), self.due.min(now + ROUND));
+            }
         } else if size <= search.ceiling && self.ladder.contains(&size) {
             search.best = search.best.max(size);
             self.current = self.current.max(size);

@@ -40,8 +40,15 @@ impl ByteQueue {
     }
 
     /// `offset` is at or above what was last released.
-    #[inline]
-    pub fn write(&mut self, offset: u64, mut bytes: &[u8], pool: &mut BlockPool) {
+    #[inline(always)]
+    pub fn write(&mut self, offset: u64, bytes: &[u8], pool: &mut BlockPool) {
+        match self.run_mut(offset).get_mut(..bytes.len()) {
+            Some(place) => place.copy_from_slice(bytes),
+            None => self.write_across(offset, bytes, pool),
+        }
+    }
+
+    fn write_across(&mut self, offset: u64, mut bytes: &[u8], pool: &mut BlockPool) {
         let (mut index, mut at) = self.locate(offset);
         while !bytes.is_empty() {
             if index >= self.blocks.len() {
@@ -54,12 +61,29 @@ impl ByteQueue {
         }
     }
 
-    /// Copies out bytes that have been written.
+    /// The rest of the block from `offset` on, which is enough for most short records.
     #[inline]
-    pub fn read(&self, offset: u64, mut to: &mut [MaybeUninit<u8>]) {
-        if to.is_empty() {
-            return;
+    fn run_mut(&mut self, offset: u64) -> &mut [u8] {
+        let (index, at) = self.locate(offset);
+        self.blocks.get_mut(index).and_then(Option::as_mut).map_or(&mut [], |block| &mut block[at..])
+    }
+
+    #[inline]
+    fn run(&self, offset: u64) -> &[u8] {
+        let (index, at) = self.locate(offset);
+        self.blocks.get(index).and_then(Option::as_ref).map_or(&[], |block| &block[at..])
+    }
+
+    /// Copies out bytes that have been written.
+    #[inline(always)]
+    pub fn read(&self, offset: u64, to: &mut [MaybeUninit<u8>]) {
+        match self.run(offset).get(..to.len()) {
+            Some(bytes) => memory::copy(bytes, to),
+            None => self.read_across(offset, to),
         }
+    }
+
+    fn read_across(&self, offset: u64, mut to: &mut [MaybeUninit<u8>]) {
         let (mut index, mut at) = self.locate(offset);
         while !to.is_empty() {
             let (piece, rest) = to.split_at_mut(to.len().min(BLOCK - at));
@@ -69,7 +93,7 @@ impl ByteQueue {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read_to_slice(&self, offset: u64, to: &mut [u8]) {
         // SAFETY: `read` writes only initialised bytes.
         self.read(offset, unsafe { memory::as_target(to) });

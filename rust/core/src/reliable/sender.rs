@@ -15,6 +15,10 @@ use crate::wire::{Ack, DATA_HEADER, Data};
 const REORDERING: u64 = 3;
 /// A short packet takes about this much of the receiver's socket buffer.
 const LEAST_CHARGE: u64 = 512;
+/// Until the receiver has named its budget.
+const INITIAL_BUDGET: u64 = 32 << 10;
+/// Probes, and packets to a receiver that is short of room, are cut to this even where the MTU is larger.
+const SMALL_PACKET: usize = 1472;
 const MAX_PROBE_INTERVAL: u64 = 250 * MILLISECOND;
 /// The worth of a silent timeout and of a loss as evidence that the path has changed, and how much is enough.
 const DOUBT_PER_PROBE: u32 = 4;
@@ -58,6 +62,8 @@ pub struct Sender {
     pub probes: u32,
     probe_due: bool,
     doubt: u32,
+    /// The longest payload that has gone missing. Only the arrival of one as long clears the doubt.
+    doubted_len: u32,
     /// Time spent in timeouts since the stream last advanced. It counts only while we run.
     pub stalled_for: u64,
     /// A notice is a packet whose ack block must get through: it carries credit, or says that we stop reading.
@@ -78,7 +84,7 @@ impl Sender {
             fresh: 0,
             delivered: 0,
             consumed: 0,
-            budget: u64::MAX,
+            budget: INITIAL_BUDGET,
             resend: Ranges::default(),
             flight: VecDeque::new(),
             first_number: 0,
@@ -89,6 +95,7 @@ impl Sender {
             probes: 0,
             probe_due: false,
             doubt: 0,
+            doubted_len: 0,
             stalled_for: 0,
             notice_due: false,
             stop_from: None,
@@ -140,6 +147,11 @@ impl Sender {
 
     fn has_room(&self) -> bool {
         self.in_flight == 0 || self.in_flight + self.congestion.mtu <= self.window()
+    }
+
+    /// The packet size to use now.
+    pub(super) fn packet_size(&self, mtu: usize) -> usize {
+        mtu.min(if self.probe_due { 0 } else { self.budget as usize / 2 }.max(SMALL_PACKET))
     }
 
     /// The bytes to send next and the most packets to spend on them. An empty range is a bare notice.
@@ -226,7 +238,7 @@ impl Sender {
             }
         }
         if advanced || self.delivered == self.fresh {
-            (self.doubt, self.stalled_for) = (0, 0);
+            self.stalled_for = 0;
         }
         if ack.stop && !self.abandoned {
             self.abandon(pool);
@@ -245,6 +257,9 @@ impl Sender {
                     continue;
                 }
                 self.in_flight -= sent.charge();
+                if sent.len >= self.doubted_len {
+                    (self.doubt, self.doubted_len) = (0, 0);
+                }
                 self.stop_confirmed |= sent.notice && self.stop_from.is_some_and(|from| number >= from);
                 if number + 1 == ack.next && ack.delay_us != u16::MAX {
                     self.rtt.sample(now.saturating_sub(sent.at), u64::from(ack.delay_us) * MICROSECOND);
@@ -279,6 +294,7 @@ impl Sender {
                 stats.lost_packets += 1;
                 self.in_flight -= sent.charge();
                 self.notice_due |= sent.notice;
+                self.doubted_len = self.doubted_len.max(sent.len);
                 let missing = sent.offset.max(self.delivered)..sent.offset + u64::from(sent.len);
                 if !missing.is_empty() {
                     self.resend.insert(missing);
@@ -311,11 +327,14 @@ impl Sender {
         self.settle_lost(now, stats);
         if now >= self.probe_deadline() {
             stats.tail_probes += 1;
+            self.doubted_len = self.doubted_len.max(self.flight.front().map_or(0, |oldest| oldest.len));
             self.stalled_for += self.probe_interval();
             (self.probes, self.doubt, self.probe_due) = (self.probes + 1, self.doubt + DOUBT_PER_PROBE, true);
             // The probe carries the bytes that the reader is waiting for. Its ack shows what else is missing.
-            let gap =
-                self.delivered..self.fresh.min(self.delivered + self.congestion.mtu - DATA_HEADER as u64);
+            let gap = self.delivered
+                ..self
+                    .fresh
+                    .min(self.delivered + self.congestion.mtu.min(SMALL_PACKET as u64) - DATA_HEADER as u64);
             if gap.is_empty() || self.abandoned {
                 self.send_notice();
             } else {
@@ -332,7 +351,7 @@ impl Sender {
     pub fn doubts_path(&mut self) -> bool {
         let doubts = self.doubt >= DOUBT_LIMIT;
         if doubts {
-            self.doubt = 0;
+            (self.doubt, self.doubted_len) = (0, 0);
         }
         doubts
     }

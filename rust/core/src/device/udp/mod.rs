@@ -93,7 +93,21 @@ impl Udp {
         // SAFETY: `count` headers are set. They point at envelopes, which stay put, and at spans, which
         // are valid until their completion.
         let sent = checked(unsafe {
-            libc::sendmmsg(self.socket.fd.raw(), headers.as_mut_ptr().cast(), count as _, 0)
+            let (fd, first) = (self.socket.fd.raw(), &headers[0].assume_init_ref().msg_hdr);
+            if count == 1 && first.msg_controllen == 0 {
+                let buffer = *first.msg_iov;
+                let len = libc::sendto(
+                    fd,
+                    buffer.iov_base,
+                    buffer.iov_len,
+                    0,
+                    first.msg_name.cast(),
+                    first.msg_namelen,
+                );
+                if len < 0 { -1 } else { 1 }
+            } else {
+                libc::sendmmsg(fd, headers.as_mut_ptr().cast(), count as _, 0)
+            }
         });
         self.may_have_errors |= sent.as_ref().map_or(true, |&sent| (sent as usize) < count);
         sent.map(|sent| sent as usize)
@@ -224,8 +238,16 @@ impl Device for Udp {
         }
         let (fd, no_timeout) = (self.socket.fd.raw(), std::ptr::null_mut());
         // SAFETY: `asked` headers are set. They point at envelopes and fragments that this device owns.
-        let result =
-            checked(unsafe { libc::recvmmsg(fd, headers.as_mut_ptr().cast(), asked as _, 0, no_timeout) });
+        let result = checked(unsafe {
+            if asked == 1 {
+                let header = headers[0].assume_init_mut();
+                let len = libc::recvmsg(fd, &mut header.msg_hdr, 0);
+                header.msg_len = len as _;
+                if len < 0 { -1 } else { 1 }
+            } else {
+                libc::recvmmsg(fd, headers.as_mut_ptr().cast(), asked as _, 0, no_timeout)
+            }
+        });
         let mut bytes = 0;
         match result {
             Ok(count) => {
