@@ -7,17 +7,25 @@ import sys
 
 from benches.compare import workloads
 from benches.compare.libraries import LIBRARIES
+from benches.compare.libraries.channel import End
+from benches.compare.rows import Job
 
 
-def main(library, link, host, address, jobs, seconds):
+def main(library, same_host, one_core, host, address, jobs, seconds, connections):
+    if one_core:
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     leads = address is not None or os.environ.get("OMPI_COMM_WORLD_RANK") == "0"
-    channel = LIBRARIES[library](link, host, address, lambda own: print(own, flush=True))
     gc.disable()
+    end = End(same_host, host, address, lambda own: print(own, flush=True), connections)
+    channel = LIBRARIES[library].open(end)
     results = []
-    for name, size in jobs:
-        workload = workloads.WORKLOADS[name](channel, size)
+    for job in map(Job._make, jobs):
+        channel.prepare(job.size)
+        workload = workloads.WORKLOADS[job.workload](channel, job.size)
         if leads:
-            results.append(workloads.lead(workload, seconds))
+            length = seconds * job.effort
+            count = job.pace and max(1, round(job.pace * length))
+            results.append(workloads.lead(workload, length, connections if workload.opens else count))
         else:
             workloads.follow(workload)
     channel.close()

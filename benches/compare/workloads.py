@@ -4,7 +4,7 @@ import itertools
 import random
 import time
 
-from benches.compare.libraries import BATCH, EDGE, Corrupt
+from benches.compare.libraries.channel import BATCH, EDGE, Corrupt
 
 
 def tell(channel, number):
@@ -19,6 +19,12 @@ def repeated(items, count):
     return itertools.islice(itertools.cycle(items), count)
 
 
+def payload(seed, size):
+    """Random bytes. A long one repeats a block of odd length, so a misplaced piece still shows."""
+    block = random.Random(seed).randbytes(min(size, 65537))
+    return (block * -(-size // len(block)))[:size]
+
+
 class Workload:
     """`lead` and `follow` each do their half of `count` messages."""
 
@@ -28,13 +34,22 @@ class Workload:
     step = 1
     #: The messages that cross for each one counted.
     crossings = 1
+    #: It leaves connections open, so it has its two processes to itself.
+    opens = False
 
     def __init__(self, channel, size):
         self.channel, self.size = channel, size
-        self.messages = [random.Random(seed).randbytes(size) for seed in range(self.variety)]
+        self.messages = [payload(seed, size) for seed in range(self.variety)]
 
     def verify(self, count):
         """Rank 1's checks that are too slow for the timed part."""
+
+    def verify_lead(self, count):
+        """The same for rank 0."""
+
+    def check_last(self, last, count):
+        if last != self.messages[(count - 1) % self.variety]:
+            raise Corrupt
 
     def figures(self, count, seconds):
         return {"million_per_s": count / seconds / 1e6, "gb_per_s": count * self.size / seconds / 1e9}
@@ -52,8 +67,29 @@ class PingPong(Workload):
         self.channel.pong(count, self.size)
 
     def figures(self, count, seconds):
-        halves = sorted((end - start) / 2000 for start, end in itertools.pairwise(self.times))
-        return {"p50_us": halves[count // 2], "p99_us": halves[count * 99 // 100]}
+        trips = sorted(end - start for start, end in itertools.pairwise(self.times))
+        p50, p99 = trips[count // 2] / 1000, trips[count * 99 // 100] / 1000
+        return {"p50_us": p50 / 2, "p99_us": p99 / 2, "trip_p50_us": p50, "trip_p99_us": p99}
+
+
+class LargePingPong(PingPong):
+    """Into buffers that both ends keep."""
+
+    variety = 2
+
+    def __init__(self, channel, size):
+        super().__init__(channel, size)
+        self.edged = [(message, message[:EDGE], message[-EDGE:]) for message in self.messages]
+        self.buffer = bytearray(size)
+
+    def lead(self, count):
+        self.times = self.channel.ping_large(repeated(self.edged, count), self.buffer)
+
+    def follow(self, count):
+        self.channel.pong_large(count, self.buffer)
+
+    def verify_lead(self, count):
+        self.check_last(self.buffer, count)
 
 
 class Stream(Workload):
@@ -93,23 +129,97 @@ class Bulk(Workload):
         self.last = self.channel.drain(repeated(self.edges, count), self.buffer)
 
     def verify(self, count):
-        if bytes(self.last) != self.messages[(count - 1) % self.variety]:
-            raise Corrupt
+        self.check_last(bytes(self.last), count)
 
 
-WORKLOADS = {"pingpong": PingPong, "stream": Stream, "batches": Batches, "bulk": Bulk}
+class Connect(Workload):
+    """Each message is echoed on a new connection, which stays open."""
+
+    opens = True
+    at_once = 1
+
+    def lead(self, count):
+        messages = list(repeated(self.messages, count))
+        self.channel.open_many([messages[first :: self.at_once] for first in range(self.at_once)])
+
+    def follow(self, count):
+        self.channel.serve_many(count, self.size)
+
+    def figures(self, count, seconds):
+        return {"per_s": count / seconds}
 
 
-def lead(workload, seconds):
-    """Warm up with ever longer runs, then time one of about `seconds`."""
-    count = 2 * workload.step
-    while (elapsed := _lead_once(workload, count)[0]) < seconds / 8:
-        count *= 3
-    count = max(4, round(count * seconds / elapsed / workload.step)) * workload.step
+class ConnectMany(Connect):
+    at_once = 32
+
+
+class Idle(Workload):
+    """For `count` milliseconds, rank 0 sleeps and rank 1 waits for a message."""
+
+    def lead(self, count):
+        time.sleep(count / 1000)
+        tell(self.channel, 0)
+
+    def follow(self, count):
+        hear(self.channel)
+
+    def figures(self, count, seconds):
+        return {"cpu_us": None}
+
+
+class Bare(Workload):
+    """A physical limit. Its latency is a mean, since reading the clock would take as long as a message."""
+
+    variety = 2
+
+    def __init__(self, channel, size):
+        super().__init__(channel, size)
+        self.crossings = channel.crossings
+
+    def lead(self, count):
+        self.channel.run(count, self.messages)
+
+    def verify(self, count):
+        if (last := self.channel.received()) is not None:
+            self.check_last(last, count)
+
+    follow, verify_lead = lead, verify
+
+    def figures(self, count, seconds):
+        return super().figures(count, seconds) | {"p50_us": seconds / count / 2 * 1e6}
+
+
+WORKLOADS = {
+    "pingpong": PingPong,
+    "pingpong-large": LargePingPong,
+    "stream": Stream,
+    "batches": Batches,
+    "bulk": Bulk,
+    "connect": Connect,
+    "connect-32": ConnectMany,
+    "idle": Idle,
+    "bare": Bare,
+}
+
+
+def lead(workload, seconds, count=None):
+    """Warm up, then time `count` messages, or as many as take about `seconds`."""
+    if count:
+        _lead_once(workload, min(count, 20))
+    else:
+        count = _calibrate(workload, seconds)
     elapsed, cpu = _lead_once(workload, count)
     tell(workload.channel, 0)
-    cpu_us = cpu / (count * workload.crossings) * 1e6
-    return workload.figures(count, elapsed) | {"cpu_us": cpu_us, "count": count}
+    usage = {"cpu_us": cpu / (count * workload.crossings) * 1e6, "cpu_percent": 100 * cpu / elapsed}
+    return usage | {"count": count} | workload.figures(count, elapsed)
+
+
+def _calibrate(workload, seconds):
+    # The first run pays for page faults and cold windows, so its time says nothing.
+    _lead_once(workload, count := 2 * workload.step)
+    while (elapsed := _lead_once(workload, count)[0]) < seconds / 10:
+        count *= 3
+    return max(4, round(count * seconds / elapsed / workload.step)) * workload.step
 
 
 def _lead_once(workload, count):
@@ -120,7 +230,9 @@ def _lead_once(workload, count):
     cpu, start = time.process_time(), time.perf_counter()
     workload.lead(count)
     their_cpu_ns = hear(channel)
-    return time.perf_counter() - start, time.process_time() - cpu + their_cpu_ns / 1e9
+    taken = time.perf_counter() - start, time.process_time() - cpu + their_cpu_ns / 1e9
+    workload.verify_lead(count)
+    return taken
 
 
 def follow(workload):

@@ -1,0 +1,42 @@
+"""The contestants, each at its best settings. A library is imported only by the process that runs it."""
+
+import importlib
+from typing import NamedTuple
+
+OURS, MPI, ZMQ, ICEORYX, ASYNCIO = "burstwire", "mpi4py", "pyzmq", "iceoryx2", "asyncio"
+TCP, DEFAULT_TCP, POLLED, UNIX = "tcp", "tcp-default", "tcp-polled", "unix"
+CROWDED, ALONE = "selector-crowded", "selector-alone"
+MEMCPY, CACHE_LINE, UDP_POLLED, UDP_TRAINS = LIMITS = "memcpy", "cache-line", "udp-polled", "udp-trains"
+BURSTS = {f"tx_burst={burst}": burst for burst in (1, 8, 200)}
+
+
+class Library(NamedTuple):
+    #: A module of this package and a `Channel` in it.
+    channel: str
+    #: The module that must be installed.
+    needs: str | None = None
+    options: dict | None = None
+
+    def open(self, end):
+        module, name = self.channel.split(".")
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)(end, **self.options or {})
+
+
+LIBRARIES = {
+    OURS: Library("ours.Burstwire", "burstwire"),
+    CROWDED: Library("ours.Selecting", "burstwire", {"crowded": True}),
+    ALONE: Library("ours.Selecting", "burstwire", {"crowded": False}),
+    **{name: Library("ours.Burstwire", "burstwire", {"tx_burst": burst}) for name, burst in BURSTS.items()},
+    MPI: Library("mpi.Mpi", "mpi4py"),
+    ZMQ: Library("zeromq.Zmq", "zmq"),
+    ICEORYX: Library("iceoryx.Iceoryx", "iceoryx2"),
+    ASYNCIO: Library("event_loop.AsyncioTcp"),
+    TCP: Library("sockets.Tcp"),
+    DEFAULT_TCP: Library("sockets.Tcp", options={"congestion": None}),
+    POLLED: Library("sockets.PolledTcp"),
+    UNIX: Library("sockets.Unix"),
+    MEMCPY: Library("bare.Memcpy"),
+    CACHE_LINE: Library("bare.CacheLine"),
+    UDP_POLLED: Library("bare.UdpPolled"),
+    UDP_TRAINS: Library("bare.UdpTrains"),
+}

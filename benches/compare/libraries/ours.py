@@ -1,0 +1,94 @@
+"""burstwire, with default settings unless the contestant's name says otherwise."""
+
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter_ns
+
+import burstwire as bw
+from benches.compare.libraries.channel import Channel, Corrupt
+
+
+class Burstwire(Channel):
+    def __init__(self, end, **params):
+        self.endpoint = bw.Endpoint(f"{end.host}:0", **params)
+        self.address, self.kept = end.address, []
+        if end.address is None:
+            self.listener = self.endpoint.listen()
+            end.announce(self.listener.address)
+        self.expected = "shm" if end.same_host else "udp"
+        self.conn = self.another()
+        self.send, self.recv, self.recv_into = self.conn.send, self.conn.recv, self.conn.recv_into
+        self.close = self.endpoint.close
+
+    def another(self):
+        conn = self.endpoint.connect(self.address) if self.address else self.listener.accept()
+        if conn.transport != self.expected:
+            raise RuntimeError(f"burstwire chose {conn.transport}, not {self.expected}: {conn.stats()}")
+        return conn
+
+    def pour_batches(self, batch, count):
+        send_many = self.conn.send_many
+        for _ in range(count // len(batch)):
+            send_many(batch)
+
+    def sip_batches(self, batch, count):
+        recv_many, twice, length, done = self.conn.recv_many, batch * 2, len(batch), 0
+        while done < count:
+            received = recv_many(length)
+            start = done % length
+            if received != twice[start : start + len(received)]:
+                raise Corrupt
+            done += len(received)
+
+    def open_many(self, shares):
+        """One thread for each share, which opens one connection for each of its messages."""
+
+        def work(messages):
+            for message in messages:
+                conn = self.another()
+                conn.send(message)
+                if conn.recv() != message:
+                    raise Corrupt
+                self.kept.append(conn)
+
+        with ThreadPoolExecutor(len(shares)) as pool:
+            list(pool.map(work, shares))
+
+    def serve_many(self, count, size):
+        with bw.Selector() as selector:
+            selector.register(self.listener)
+            while count:
+                for ready in selector.select():
+                    if ready is self.listener:
+                        self.kept.append(conn := ready.accept())
+                        selector.register(conn)
+                    else:
+                        ready.send(ready.recv())
+                        count -= 1
+
+
+class Selecting(Burstwire):
+    """Both ends wait in a `Selector`. If `crowded`, it also holds connections that stay idle."""
+
+    def __init__(self, end, crowded):
+        super().__init__(end)
+        self.selector = bw.Selector()
+        for conn in [self.conn, *(self.another() for _ in range(end.connections if crowded else 0))]:
+            self.selector.register(conn)
+
+    def ping(self, messages):
+        send, select, clock = self.send, self.selector.select, perf_counter_ns
+        times = [clock()]
+        stamp = times.append
+        for message in messages:
+            send(message)
+            (ready,) = select()
+            if ready.recv() != message:
+                raise Corrupt
+            stamp(clock())
+        return times
+
+    def pong(self, count, size):
+        select = self.selector.select
+        for _ in range(count):
+            (ready,) = select()
+            ready.send(ready.recv())

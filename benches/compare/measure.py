@@ -1,0 +1,74 @@
+"""Runs rows in interleaved rounds."""
+
+import collections
+import contextlib
+import datetime
+import sys
+import time
+
+from benches.compare import launch, machine, results
+from benches.compare.links import LINKS
+from benches.compare.workloads import WORKLOADS
+
+#: The most rounds that a row without a target gets.
+FEW_ROUNDS = 3
+
+
+def _session(row, library):
+    """Jobs with the same answer run one after another in one pair of processes."""
+    return row.link, library, row.job.workload if WORKLOADS[row.job.workload].opens else ""
+
+
+def measure(rows, wanted, rounds, seconds, connections):
+    """Every library runs once in each round, so that drift in the machine's speed reaches all alike.
+
+    `wanted(row)` gives the libraries to run for a row.
+    """
+    libraries = dict.fromkeys(library for row in rows for library in wanted(row))
+    links = dict.fromkeys(row.link for row in rows)
+    skipped = {library: why for library in libraries if (why := launch.library_obstacle(library))}
+    skipped |= {f"{link} rows": why for link in links if (why := LINKS[link].obstacle())}
+    entrants = {
+        row: [library for library in wanted(row) if library not in skipped]
+        for row in rows
+        if f"{row.link} rows" not in skipped
+    }
+    needed = {row: rounds if row.targets else min(rounds, FEW_ROUNDS) for row in entrants}
+    samples, failed = collections.defaultdict(list), {}
+
+    busy = machine.busy_cores()
+    with contextlib.ExitStack() as stack:
+        places = {link: stack.enter_context(LINKS[link].lay()) for link in {row.link for row in entrants}}
+        for number in range(rounds):
+            start, plan = time.monotonic(), collections.defaultdict(dict)
+            for row in (row for row in entrants if number < needed[row]):
+                for library in entrants[row]:
+                    plan[_session(row, library)][row.job_of(library)] = None
+            for session, jobs in list(plan.items())[:: -1 if number % 2 else 1]:
+                if session in failed:
+                    continue
+                link, library, _ = session
+                try:
+                    outcomes = launch.run(library, link, places[link], list(jobs), seconds, connections)
+                except launch.Failed as error:
+                    failed[session] = str(error)
+                    continue
+                for job, outcome in zip(jobs, outcomes, strict=True):
+                    samples[session, job].append(outcome)
+            busy = max(busy, machine.busy_cores())
+            print(f"round {number + 1} of {rounds}: {time.monotonic() - start:.0f} s", file=sys.stderr)
+
+    summaries = []
+    for row, libraries in entrants.items():
+        sessions = {library: _session(row, library) for library in libraries}
+        ran = {
+            library: samples[session, row.job_of(library)][: needed[row]]
+            for library, session in sessions.items()
+            if session not in failed
+        }
+        conditions = {"rounds": needed[row], "seconds": seconds, "connections": connections}
+        conditions |= {"date": datetime.date.today().isoformat(), "busy_cores": busy}
+        conditions["failures"] = [failed[session] for session in sessions.values() if session in failed]
+        if sessions:
+            summaries.append(results.summarise(row, ran) | conditions)
+    return {"machine": machine.describe(), "rows": summaries, "skipped": skipped}
