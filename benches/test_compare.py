@@ -143,7 +143,7 @@ def check_runs(rows, peers, *options):
     found = compare("--rows", *rows, "--peers", *peers, *options)
     assert [row["name"] for row in found["rows"]] == rows
     for row in found["rows"]:
-        expected = {row["ours"], *set(peers).intersection(BY_NAME[row["name"]].peers)}
+        expected = {OURS, *set(peers).intersection(BY_NAME[row["name"]].peers)}
         assert row["results"].keys() == expected
         assert all(each["median"] > 0 for each in row["results"].values())
     return found

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from benches.compare import launch, machine, page, report, results
+from benches.compare.libraries import OURS
 from benches.compare.measure import FEW_ROUNDS, measure
 from benches.compare.rows import ROWS
 from tests.support import netns
@@ -79,7 +80,7 @@ def obtain(options, rows):
 
     def wanted(row):
         peers = [peer for peer in row.peers if peer in options.peers]
-        return peers if options.peers_only else [row.ours, *peers]
+        return peers if options.peers_only else [OURS, *peers]
 
     result = measure(rows, wanted, options.rounds, options.seconds, options.connections)
     if saved:

@@ -45,7 +45,7 @@ def _mpirun():
 def run(library, link, places, jobs, seconds, connections):
     """The result of each of `jobs`, from two fresh processes."""
     environment = os.environ | {"BURSTWIRE_SECRET": secrets.token_hex()}
-    patience = 120 + 20 * seconds * sum(job.effort for job in jobs)
+    patience = 120 + 20 * seconds * sum(job.effort for job in jobs) + connections / 50
 
     def worker(place, address=None, launcher=()):
         task = {"library": library, "host": place.ipv4, "address": address}

@@ -16,7 +16,7 @@ FEW_ROUNDS = 3
 
 def _session(row, library):
     """Jobs with the same answer run one after another in one pair of processes."""
-    return row.link, library, row.job.workload if WORKLOADS[row.job.workload].opens else ""
+    return row.link, library, WORKLOADS[row.job_of(library).workload].crowd
 
 
 def measure(rows, wanted, rounds, seconds, connections):

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from benches.compare import results
-from benches.compare.libraries import LIMITS, MPI
+from benches.compare.libraries import LIMITS, MPI, OURS
 from benches.compare.rows import ROWS, SWEEPS
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -54,7 +54,7 @@ def _targets(sections):
             for target in row["targets"]:
                 reached = ""
                 if target["met"] is not None:
-                    ours = row["results"][row["ours"]]
+                    ours = row["results"][OURS]
                     reached = _ratio(target) if target["against"] else _figure(row, ours)
                 wanted = f"{_target(row, target)}{' (floor)' if target['tier'] == 'floor' else ''}"
                 lines.append([f"{title}: {row['title']}", wanted, reached, OUTCOMES[target["met"]]])
@@ -113,7 +113,7 @@ def _limits(rows):
             f"{row['section']}: {row['title']}",
             library,
             _figure(row, result),
-            _figure(row, row["results"][row["ours"]]) if "ratio" in result else "",
+            _figure(row, row["results"][OURS]) if "ratio" in result else "",
             f"{result['ratio']:.0%}" if "ratio" in result else "",
         ]
         for row in rows

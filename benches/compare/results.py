@@ -3,6 +3,7 @@
 import json
 import statistics
 
+from benches.compare.libraries import OURS
 from benches.compare.rows import ROWS, SIZES
 
 #: A size that reaches less than this share of the sizes around it is a dip.
@@ -23,15 +24,14 @@ def summarise(row, samples):
             "samples": values,
             "cpu_us_per_message": None if None in cpu else statistics.median(cpu),
         }
-    if row.ours in results:
-        for library in results.keys() - {row.ours}:
-            ratio = results[row.ours]["median"] / results[library]["median"]
+    if OURS in results:
+        for library in results.keys() - {OURS}:
+            ratio = results[OURS]["median"] / results[library]["median"]
             results[library]["ratio"] = 1 / ratio if row.metric.lower_is_better else ratio
     return {
         "name": row.name,
         "title": row.title,
         "section": row.section,
-        "ours": row.ours,
         "size": row.job.size,
         "unit": row.metric.unit,
         "lower_is_better": row.metric.lower_is_better,
@@ -41,10 +41,10 @@ def summarise(row, samples):
 
 
 def _judge(row, target, results):
-    if not results.keys() >= {row.ours, *target.against}:
+    if not results.keys() >= {OURS, *target.against}:
         return {"ratio": None, "met": None}
     if not target.against:
-        median = results[row.ours]["median"]
+        median = results[OURS]["median"]
         return {"ratio": None, "met": (median < target.factor) == row.metric.lower_is_better}
     ratio = min(results[library]["ratio"] for library in target.against)
     return {"ratio": ratio, "met": ratio >= target.factor}
@@ -56,10 +56,10 @@ def deepest_dip(rows):
     Messages a second and bytes a second both count. A fall that never recovers is not a dip, since
     outgrowing a cache looks the same. Returns None unless every size was measured.
     """
-    rows = [row for row in rows if row["ours"] in row["results"]]
+    rows = [row for row in rows if OURS in row["results"]]
     if [row["size"] for row in rows] != SIZES:
         return None
-    medians = [(row, row["results"][row["ours"]]["median"]) for row in rows]
+    medians = [(row, row["results"][OURS]["median"]) for row in rows]
     rates = [1 / median if row["lower_is_better"] else median / row["size"] for row, median in medians]
     shares = [
         (speeds[at] / min(max(speeds[:at]), max(speeds[at + 1 :])), rows[at])

@@ -7,7 +7,6 @@ from benches.compare.libraries import (
     ASYNCIO,
     BURSTS,
     CACHE_LINE,
-    CROWDED,
     DEFAULT_TCP,
     ICEORYX,
     LIMITS,
@@ -84,14 +83,15 @@ class Row(NamedTuple):
     #: Keys of `libraries.LIBRARIES`.
     peers: tuple[str, ...]
     targets: tuple[Target, ...] = ()
-    ours: str = OURS
     #: The table that shows it.
     section: str = ""
 
     def job_of(self, library: str) -> Job:
         if library in LIMITS:
             return self.job._replace(workload="bare")
-        if self.job.workload == "batches" and library != self.ours:  # No peer has such calls.
+        if library == ALONE:
+            return self.job._replace(workload="select")
+        if self.job.workload == "batches" and library != OURS:  # No peer has such calls.
             return self.job._replace(workload="stream")
         return self.job
 
@@ -129,6 +129,9 @@ PING, STREAM, BATCHES = Job("pingpong", 64), Job("stream", 64), Job("batches", 6
 BULK_64K, BULK_1M, BULK_64M = (Job("bulk", size) for size in (64 * KiB, MiB, 64 * MiB))
 # At 1% loss each way, one round trip in 50 loses a packet. The 99th percentile needs hundreds to see that.
 LOSSY_PING = Job("pingpong", 64, pace=4000)
+# One timeout in a warm-up would cut the timed run to a few messages, so all move the same amount.
+LOSSY_BULK = Job("bulk", MiB, pace=1600)
+SELECT = Job("select-crowded", 64)
 IDLE = Job("idle", 64, effort=10, pace=1000)
 
 # fmt: off
@@ -163,7 +166,7 @@ ROWS = (
         "1% loss each way, offloads off",
         Row("lossy-p99", "64 B round trip, p99", "lossy", LOSSY_PING, TRIP_P99, (DEFAULT_TCP,),
             (goal(200, DEFAULT_TCP),)),
-        Row("lossy-1MiB", "1 MiB", "lossy", Job("bulk", MiB, effort=5), BANDWIDTH, (DEFAULT_TCP, TCP),
+        Row("lossy-1MiB", "1 MiB", "lossy", LOSSY_BULK, BANDWIDTH, (DEFAULT_TCP, TCP),
             (goal(1, DEFAULT_TCP),)),
     ),
     *section(
@@ -179,10 +182,10 @@ ROWS = (
             OPENED, (ASYNCIO,), (goal(2, ASYNCIO),)),
         Row("connect-udp-32", "Open and echo, 32 at a time, UDP on the veth", "veth", Job("connect-32", 64),
             OPENED, (ASYNCIO,)),
-        Row("selector-shm", "64 B latency through a Selector, shm", "host", PING, P50, (ALONE,),
-            (goal(1 / 1.5, ALONE),), ours=CROWDED),
-        Row("selector-udp", "64 B latency through a Selector, UDP on the veth", "veth", PING, P50, (ALONE,),
-            (goal(1 / 1.5, ALONE),), ours=CROWDED),
+        Row("selector-shm", "64 B latency through a Selector, shm", "host", SELECT, P50, (ALONE,),
+            (goal(1 / 1.5, ALONE),)),
+        Row("selector-udp", "64 B latency through a Selector, UDP on the veth", "veth", SELECT, P50, (ALONE,),
+            (goal(1 / 1.5, ALONE),)),
     ),
     *section(
         "Without a core to spare",

@@ -34,7 +34,9 @@ class Workload:
     step = 1
     #: The messages that cross for each one counted.
     crossings = 1
-    #: It leaves connections open, so it has its two processes to itself.
+    #: Workloads that leave connections open name a pair of processes, apart from the other workloads'.
+    crowd = ""
+    #: Its count is the number of connections.
     opens = False
 
     def __init__(self, channel, size):
@@ -135,7 +137,7 @@ class Bulk(Workload):
 class Connect(Workload):
     """Each message is echoed on a new connection, which stays open."""
 
-    opens = True
+    crowd, opens = "in turn", True
     at_once = 1
 
     def lead(self, count):
@@ -150,7 +152,27 @@ class Connect(Workload):
 
 
 class ConnectMany(Connect):
-    at_once = 32
+    crowd, at_once = "at once", 32
+
+
+class Select(PingPong):
+    """Both ends wait in a `Selector`."""
+
+    def __init__(self, channel, size):
+        super().__init__(channel, size)
+        channel.watch(crowded=bool(self.crowd))
+
+    def lead(self, count):
+        self.times = self.channel.ping_selecting(repeated(self.messages, count))
+
+    def follow(self, count):
+        self.channel.pong_selecting(count)
+
+
+class CrowdedSelect(Select):
+    """The selectors also hold idle connections: those that `Connect` left, which saves opening them twice."""
+
+    crowd = Connect.crowd
 
 
 class Idle(Workload):
@@ -197,6 +219,8 @@ WORKLOADS = {
     "bulk": Bulk,
     "connect": Connect,
     "connect-32": ConnectMany,
+    "select": Select,
+    "select-crowded": CrowdedSelect,
     "idle": Idle,
     "bare": Bare,
 }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 OURS, MPI, ZMQ, ICEORYX, ASYNCIO = "burstwire", "mpi4py", "pyzmq", "iceoryx2", "asyncio"
 TCP, DEFAULT_TCP, POLLED, UNIX = "tcp", "tcp-default", "tcp-polled", "unix"
-CROWDED, ALONE = "selector-crowded", "selector-alone"
+ALONE = "selector-alone"
 MEMCPY, CACHE_LINE, UDP_POLLED, UDP_TRAINS = LIMITS = "memcpy", "cache-line", "udp-polled", "udp-trains"
 BURSTS = {f"tx_burst={burst}": burst for burst in (1, 8, 200)}
 
@@ -24,8 +24,7 @@ class Library(NamedTuple):
 
 LIBRARIES = {
     OURS: Library("ours.Burstwire", "burstwire"),
-    CROWDED: Library("ours.Selecting", "burstwire", {"crowded": True}),
-    ALONE: Library("ours.Selecting", "burstwire", {"crowded": False}),
+    ALONE: Library("ours.Burstwire", "burstwire"),
     **{name: Library("ours.Burstwire", "burstwire", {"tx_burst": burst}) for name, burst in BURSTS.items()},
     MPI: Library("mpi.Mpi", "mpi4py"),
     ZMQ: Library("zeromq.Zmq", "zmq"),

@@ -10,7 +10,7 @@ from benches.compare.libraries.channel import Channel, Corrupt
 class Burstwire(Channel):
     def __init__(self, end, **params):
         self.endpoint = bw.Endpoint(f"{end.host}:0", **params)
-        self.address, self.kept = end.address, []
+        self.address, self.connections, self.kept = end.address, end.connections, []
         if end.address is None:
             self.listener = self.endpoint.listen()
             end.announce(self.listener.address)
@@ -65,17 +65,15 @@ class Burstwire(Channel):
                         ready.send(ready.recv())
                         count -= 1
 
-
-class Selecting(Burstwire):
-    """Both ends wait in a `Selector`. If `crowded`, it also holds connections that stay idle."""
-
-    def __init__(self, end, crowded):
-        super().__init__(end)
+    def watch(self, crowded):
+        """Set up the selector. A crowd is made of the connections already open, and as many more as it needs."""
+        while crowded and len(self.kept) < self.connections:
+            self.kept.append(self.another())
         self.selector = bw.Selector()
-        for conn in [self.conn, *(self.another() for _ in range(end.connections if crowded else 0))]:
+        for conn in [self.conn, *self.kept]:
             self.selector.register(conn)
 
-    def ping(self, messages):
+    def ping_selecting(self, messages):
         send, select, clock = self.send, self.selector.select, perf_counter_ns
         times = [clock()]
         stamp = times.append
@@ -87,7 +85,7 @@ class Selecting(Burstwire):
             stamp(clock())
         return times
 
-    def pong(self, count, size):
+    def pong_selecting(self, count):
         select = self.selector.select
         for _ in range(count):
             (ready,) = select()
