@@ -66,7 +66,7 @@ class Burstwire(Channel):
                         count -= 1
 
     def watch(self, crowded):
-        """Set up the selector. A crowd is made of the connections already open, and as many more as it needs."""
+        """Set up the selector. A crowd is the connections already open, and more if those are too few."""
         while crowded and len(self.kept) < self.connections:
             self.kept.append(self.another())
         self.selector = bw.Selector()
