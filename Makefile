@@ -31,7 +31,7 @@ lint: build $(VENV)/.test $(VENV)/.lint
 
 bench: build $(VENV)/.test $(VENV)/.bench
 	$(BIN)/pytest benches
-	$(BIN)/python -m benches.compare
+	$(BIN)/python -m benches.compare $(ARGS)
 
 clean:
 	rm -rf $(VENV) target build python/burstwire/*.so
