@@ -22,6 +22,9 @@ const RENEW_BEFORE: u64 = 30 * MICROSECOND;
 /// A caller that polls twice within this time is polling in earnest.
 const EARNEST: u64 = 50 * MICROSECOND;
 
+/// So is one that has written this much at once: the acks would only wake the thread to fight for the lock.
+const LONG_WRITE: u64 = 128 << 10;
+
 struct State {
     engine: Engine,
     /// `None` in virtual time, and once stopped.
@@ -93,12 +96,21 @@ impl State {
         }
     }
 
-    fn poll_as_caller(&mut self, now: u64) {
-        if self.leased || now.saturating_sub(self.last_poll) < EARNEST {
+    fn poll_as_caller(&mut self, clock: &Clock, earnest: bool) {
+        let mut now = clock.now();
+        if earnest || self.leased || now.saturating_sub(self.last_poll) < EARNEST {
             self.hold_lease(false, now);
         }
-        self.last_poll = now;
+        let sent = self.engine.stats.packets_sent;
         self.engine.poll(now);
+        // Sending can outlast the lease, and the caller has not been away.
+        if self.engine.stats.packets_sent != sent {
+            now = clock.now();
+            if self.leased {
+                self.hold_lease(false, now);
+            }
+        }
+        self.last_poll = now;
         self.keep_timers(now);
     }
 }
@@ -214,7 +226,7 @@ impl Hub {
                 Pace::Held => state.hold_lease(true, now),
                 pace => {
                     if pace == Pace::Streaming {
-                        state.poll_as_caller(self.clock.now());
+                        state.poll_as_caller(&self.clock, bytes >= LONG_WRITE);
                     }
                     state.keep_timers(now);
                     state.engine.resume_burst(self.clock.now());
@@ -235,7 +247,7 @@ impl Hub {
         if stream.credit_due || stream.entry.channel.receiver.consumed / POLL_EVERY != before / POLL_EVERY {
             state.engine.touch(id);
             state.engine.release_held();
-            state.poll_as_caller(self.clock.now());
+            state.poll_as_caller(&self.clock, false);
         }
         Ok(result)
     }
@@ -244,7 +256,7 @@ impl Hub {
     pub fn drive(&self) {
         let mut state = self.lock_last();
         state.engine.end_burst();
-        state.poll_as_caller(self.clock.now());
+        state.poll_as_caller(&self.clock, false);
     }
 
     /// The caller is about to sleep, until `unpark`.
