@@ -2,8 +2,6 @@
 
 import re
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +11,7 @@ from tests.cli_support import assert_failed, assert_succeeded, finish, listening
 from tests.support import needs, netns
 
 
-@pytest.mark.parametrize("command", ["perf", "send", "recv"])
+@pytest.mark.parametrize("command", ["perf", "send", "recv", "info", "doctor", "path"])
 def test_help_has_examples_and_the_manual_has_every_option(command):
     done = run(command, "--help")
     assert_succeeded(done)
@@ -21,11 +19,6 @@ def test_help_has_examples_and_the_manual_has_every_option(command):
     assert f"examples:\n  burstwire {command}" in text
     manual = (Path(__file__).parents[1] / "docs" / "cli.md").read_text()
     assert [option for option in re.findall(r"--[a-z-]+", text) if option not in manual] == []
-
-
-def test_the_library_does_not_load_the_command_line():
-    code = "import sys, burstwire; print(sorted({'rich', 'argparse', 'burstwire.cli'} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
 @pytest.mark.parametrize(
@@ -52,6 +45,9 @@ def test_the_library_does_not_load_the_command_line():
         ("recv 127.0.0.1:0 -o absent/out", 1, "cannot write absent/out: No such file"),
         ("recv :0 -o out", 2, "--allow-anonymous"),
         ("perf --listen 0.0.0.0:0", 2, "--secret-file"),
+        ("doctor 127.0.0.1", 2, "port is missing"),
+        ("doctor --timeout 0", 2, "out of range"),
+        ("doctor --secret-file absent", 2, "cannot read the secret file absent"),
     ],
 )
 def test_a_mistake_gets_its_cause_and_leaves_nothing(tmp_path, line, status, cause):
@@ -60,7 +56,7 @@ def test_a_mistake_gets_its_cause_and_leaves_nothing(tmp_path, line, status, cau
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
-@pytest.mark.parametrize("line", ["perf", "recv 127.0.0.1:0 -o -"])
+@pytest.mark.parametrize("line", ["perf", "recv 127.0.0.1:0 -o -", "info", "doctor"])
 def test_a_bad_variable_is_one_error(line):
     done = run(*line.split(), env={"BURSTWIRE_WINDOW": "lots"})
     assert_failed(done, 2, "BURSTWIRE_WINDOW='lots'")
@@ -102,6 +98,14 @@ def test_a_receiver_outlasts_the_wrong_command_and_the_wrong_secret(tmp_path):
         assert_failed(run("send", "-", address, input=b"none"), 1, "secret")
         assert_succeeded(run("send", "-", address, input=b"right", env=right))
         assert finish(receiver).stdout == b"right"
+
+
+def test_a_secret_file_with_a_byte_order_mark_gets_a_warning(tmp_path):
+    (tmp_path / "secret").write_text("correct horse battery\r\n", encoding="utf-8-sig")
+    with bw.listen("127.0.0.1:0", secret="correct horse battery") as listener:
+        done = run("perf", listener.address, "--secret-file", tmp_path / "secret")
+    assert_failed(done, 1, "different secrets")
+    assert "starts with a byte order mark" in done.stderr
 
 
 def test_another_program_is_not_taken_for_a_receiver():

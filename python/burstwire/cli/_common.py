@@ -1,16 +1,22 @@
 """What the commands share: options, connecting and listening, and messages for the user."""
 
 import argparse
+import codecs
 import contextlib
 import sys
+import warnings
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import burstwire as bw
+from burstwire import _units
 from burstwire.errors import ConfigError, Rejected
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 TRANSPORTS = ("shm", "udp", "verbs")
+#: The private data with which `burstwire doctor` connects.
+DOCTOR = b"burstwire doctor"
 
 _LONGEST_SECRET = 1 << 16
 
@@ -36,6 +42,21 @@ def add_command(subparsers: Subparsers, name: str, summary: str, details: str) -
         # Otherwise `--secret hunter2` would be taken for `--secret-file hunter2`.
         allow_abbrev=False,
     )
+
+
+def quantity(unit: _units.Unit, low: float, high: float) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            value = _units.read(text, unit)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text!r} is not valid: {error}") from None
+        if not low <= value <= high:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is out of range: use {_units.show(low, unit)} to {_units.show(high, unit)}"
+            )
+        return value
+
+    return convert
 
 
 def add_connection_options(parser: argparse.ArgumentParser, *, listens: bool, default_transport: str) -> None:
@@ -80,14 +101,33 @@ def _read_secret(path: str) -> bytes:
         )
     if not secret.strip():
         raise ConfigError(f"the secret file {path} is empty")
+    if oddity := secret_oddity(secret):
+        warnings.warn(f"the secret file {path} {oddity}, which counts as part of the secret", stacklevel=1)
     return secret
 
 
-def listen(address: str, protocol: bytes, command: str, options: dict[str, Any]) -> "bw.Listener":
+def secret_oddity(secret: bytes) -> str | None:
+    """What an editor may have added unseen. A secret is any bytes, so that cannot just be dropped."""
+    secret = secret.rstrip(b"\r\n")
+    if secret.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "starts with a byte order mark"
+    try:
+        text = secret.decode()
+    except UnicodeDecodeError:
+        return None
+    if text != text.strip():
+        return "starts or ends with white space"
+    return None if text.replace("\n", "").isprintable() else "has an invisible character"
+
+
+def listen(
+    address: str, protocol: bytes, command: str, options: dict[str, Any], *, admit_doctor: bool = False
+) -> "bw.Listener":
     """A listener that admits only those who ask for `protocol`."""
+    admitted = (protocol, DOCTOR) if admit_doctor else (protocol,)
 
     def on_request(request: Any) -> bytes:
-        if request.private_data != protocol:
+        if request.private_data not in admitted:
             raise Rejected(f"this is `{command}`, which speaks only {protocol.decode()}")
         return protocol
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from burstwire import _units
@@ -36,40 +35,25 @@ def add_parser(subparsers: _common.Subparsers) -> None:
     parser.add_argument(
         "--duration",
         metavar="TIME",
-        type=_quantity("seconds", 0.001, 3600),
+        type=_common.quantity("seconds", 0.001, 3600),
         default=1.0,
         help="the time for each of a transport's four tests (default: 1s)",
     )
     parser.add_argument(
         "--size",
-        type=_quantity("bytes", 1, _measure.LARGEST_SMALL),
+        type=_common.quantity("bytes", 1, _measure.LARGEST_SMALL),
         default=64,
         help="the message size for latency and rate (default: 64)",
     )
     parser.add_argument(
         "--bulk-size",
         metavar="SIZE",
-        type=_quantity("bytes", 1, _measure.LARGEST_BULK),
+        type=_common.quantity("bytes", 1, _measure.LARGEST_BULK),
         default=_units.MIB,
         help="the message size for bandwidth (default: 1M)",
     )
     _common.add_connection_options(parser, listens=True, default_transport="each in turn")
     parser.set_defaults(run=run)
-
-
-def _quantity(unit: _units.Unit, low: float, high: float) -> Callable[[str], float]:
-    def convert(text: str) -> float:
-        try:
-            value = _units.read(text, unit)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{text!r} is not valid: {error}") from None
-        if not low <= value <= high:
-            raise argparse.ArgumentTypeError(
-                f"{text!r} is out of range: use {_units.show(low, unit)} to {_units.show(high, unit)}"
-            )
-        return value
-
-    return convert
 
 
 def run(args: argparse.Namespace) -> int:
@@ -99,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _serve(address: str, options: dict[str, Any]) -> NoReturn:
-    with _common.listen(address, _measure.PROTOCOL, _SERVER, options) as listener:
+    with _common.listen(address, _measure.PROTOCOL, _SERVER, options, admit_doctor=True) as listener:
         say(f"Listening on {listener.address}")
         while True:
             connection = listener.accept()
