@@ -1,0 +1,26 @@
+"""The examples run alone, from any folder, and check their own results."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.mark.parametrize("chosen", ["auto", "udp"])
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [
+        ("echo_server.py", "Echoed 3000 messages for 150 clients"),
+        ("numpy_pipeline.py", "Received 60 arrays from 3 producers"),
+    ],
+)
+def test_an_example(tmp_path, name, result, chosen):
+    env = os.environ | {"BURSTWIRE_TRANSPORT": chosen}
+    argv = [sys.executable, EXAMPLES / name]
+    done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=100)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith(result)
