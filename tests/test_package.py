@@ -1,0 +1,79 @@
+"""What importing burstwire costs, and the names that it promises to keep."""
+
+import ast
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import burstwire as bw
+
+ERRORS = (
+    "AuthError BrokenPipe BufferTooSmall Closed ConfigError Error MessageTooLarge PeerLost Rejected Timeout "
+    "Unreachable"
+)
+#: A name may be added here, but never taken away.
+PUBLIC = {
+    "burstwire": f"{ERRORS} Connection Endpoint Listener Request Selector SendRing "
+    "backoff connect listen mtu params",
+    "burstwire.backoff": "Backoff",
+    "burstwire.cli": "main",
+    "burstwire.endpoint": "Endpoint connect listen",
+    "burstwire.errors": ERRORS,
+    "burstwire.listener": "Listener Request",
+    "burstwire.mtu": "select",
+    "burstwire.params": "Limits Registry Setting",
+    "burstwire.sa": "NoAnswer PathRecord Resolver",
+    "burstwire.selector": "Selector",
+}
+HEAVY = {"argparse", "asyncio", "ctypes", "dataclasses", "inspect", "multiprocessing", "ssl", "subprocess"}
+OPTIONAL = {f"burstwire.{name}" for name in ("aio", "cli", "dask", "sa", "testing")}
+
+
+def modules_with_public_names():
+    package = Path(bw.__file__).parent
+    for path in package.rglob("*.py"):
+        parts = [
+            part for part in path.relative_to(package.parent).with_suffix("").parts if part != "__init__"
+        ]
+        for node in ast.parse(path.read_text()).body:
+            is_all = isinstance(node, ast.Assign | ast.AnnAssign) and ast.unparse(node).startswith("__all__")
+            if is_all and ast.literal_eval(node.value) and not any(part.startswith("_") for part in parts):
+                yield ".".join(parts)
+
+
+def test_every_module_with_public_names_is_listed():
+    assert sorted(modules_with_public_names()) == sorted(PUBLIC)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    assert [each for each in module.__all__ if not getattr(module, each).__doc__] == []
+
+
+def loaded_by(statement):
+    code = f"import sys; before = set(sys.modules); {statement}; print(*set(sys.modules) - before)"
+    return set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+def test_the_import_loads_nothing_heavy():
+    loaded = loaded_by("import burstwire")
+    assert "burstwire._core" in loaded
+    assert loaded & (HEAVY | OPTIONAL) == set()
+    assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"burstwire"}
+
+
+def test_the_import_starts_no_thread_and_opens_nothing():
+    code = """
+import os
+def held():
+    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+before = held()
+import burstwire
+print(held() == before, "libibverbs" in open("/proc/self/maps").read())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True False\n"
