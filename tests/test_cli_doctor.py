@@ -91,9 +91,12 @@ def test_a_sandbox():
     assert_found(found["udp"], "ok")
 
 
-def test_loopback_is_down(isolated):
-    isolated.run("ip", "link", "set", "lo", "down")
-    assert_found(doctor(prefix=isolated.command(), status=1)["udp"], "error", advice="ip link set lo up")
+def test_loopback_is_down():
+    needs.require_namespaces()
+    needs.require_tool("unshare")
+    found = doctor(prefix=["unshare", "--net"], status=1)
+    assert_found(found["udp"], "error", "unreachable", "ip link set lo up")
+    assert "shm" not in found
 
 
 def test_an_adapter_that_was_named_is_missing():

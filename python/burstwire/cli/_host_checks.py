@@ -26,8 +26,7 @@ _CAP_IPC_LOCK = 14
 def findings(host: Host, secret: bytes | None, secret_file: str | None) -> Iterator[Finding]:
     yield _parameters(host)
     yield _secret(auth.read_secret(secret), secret_file)
-    yield _shared_memory()
-    yield from _udp()
+    yield from _transports()
     yield _socket_buffers(host)
     yield _interface_offloads()
     yield from _rdma(host)
@@ -101,7 +100,7 @@ def _shared_memory() -> Finding:
     return Finding("shm", "ok", "a message crossed shared memory")
 
 
-def _udp() -> Iterator[Finding]:
+def _transports() -> Iterator[Finding]:
     try:
         stats = _talk_to_ourselves("udp")
     except (bw.Error, _common.Failure) as error:
@@ -112,6 +111,7 @@ def _udp() -> Iterator[Finding]:
         yield Finding("udp", "error", str(error), advice)
         return
     yield Finding("udp", "ok", "a message crossed UDP on loopback")
+    yield _shared_memory()  # only now, because its handshake needs UDP
     for check, release in (("udp_segment", "4.18"), ("udp_gro", "5.0")):
         option = check.upper()
         if stats[check]:
