@@ -16,6 +16,8 @@ PRODUCERS, BATCHES, COLUMNS = 3, 20, 256
 
 
 def send_array(connection, array):
+    if array.dtype.hasobject:
+        raise TypeError("an array of objects holds only pointers, which mean nothing to another process")
     connection.send(json.dumps({"dtype": array.dtype.str, "shape": array.shape}).encode())
     connection.send(array)  # in C order, whatever its strides
 
@@ -23,7 +25,8 @@ def send_array(connection, array):
 def recv_array(connection):
     header = json.loads(connection.recv())
     array = np.empty(header["shape"], header["dtype"])
-    if (size := connection.recv_into(array)) != array.nbytes:
+    size = connection.recv_into(array.reshape(-1).view(np.uint8))  # as bytes, which suits dates too
+    if size != array.nbytes:
         raise ValueError(f"{connection.peer} announced {array.nbytes} bytes and sent {size}")
     return array
 
