@@ -7,6 +7,7 @@ import re
 import resource
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import burstwire as bw
 from burstwire import _units
@@ -73,11 +74,9 @@ def _secret(secret: bytes | None, path: str | None) -> Finding:
 def _talk_to_ourselves(transport: str) -> dict[str, int]:
     """Returns the endpoint's counters, which by then show whether the kernel took a train of datagrams."""
     message = os.urandom(256 * _units.KIB)
-    sizes = {"mtu": _ETHERNET_PAYLOAD, "window": _units.MIB, "max_message_size": _units.MIB}
+    sizes: dict[str, Any] = {"mtu": _ETHERNET_PAYLOAD, "window": _units.MIB, "max_message_size": _units.MIB}
     with (
-        bw.Endpoint(
-            secret=os.urandom(16).hex(), allow_anonymous=False, transport=transport, **sizes
-        ) as endpoint,
+        bw.Endpoint(secret=os.urandom(16).hex(), transport=transport, **sizes) as endpoint,
         endpoint.listen() as listener,
         endpoint.connect(listener.address, timeout=_PATIENCE) as client,
         listener.accept(timeout=_PATIENCE) as server,
