@@ -6,7 +6,7 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 unexport CONDA_PREFIX
 
-.PHONY: demo build test soak lint bench clean
+.PHONY: demo build test soak lint bench wheel check-package clean
 
 demo: build
 	$(BIN)/burstwire perf
@@ -33,8 +33,14 @@ bench: build $(VENV)/.test $(VENV)/.bench
 	$(BIN)/pytest benches
 	$(BIN)/python -m benches.compare $(ARGS)
 
+wheel: $(VENV)/.package
+	.ci/build-wheel
+
+check-package: $(VENV)/.package
+	.ci/check-package $(FROM)
+
 clean:
-	rm -rf $(VENV) target build python/burstwire/*.so
+	rm -rf $(VENV) target build dist python/burstwire/*.so
 
 $(VENV)/.base:
 	$(PYTHON) -m venv $(VENV)

@@ -206,6 +206,7 @@ def test_what_is_shown_can_be_typed(number, shift, microseconds):
         ("WINDOW", "'window'"),
         ("secrte", "'secret'"),
         ("zzz", "the parameters are ack_"),
+        ("service", "host:port/service"),
     ],
 )
 def test_an_unknown_keyword_gets_a_suggestion(keyword, hint):

@@ -3,6 +3,7 @@ from typing import Any, Self, final
 
 from typing_extensions import Buffer
 
+from burstwire._verbs_info import Survey
 from burstwire.cm.paths import Path
 from burstwire.cm.session import Details
 from burstwire.params import Limits
@@ -19,12 +20,14 @@ __all__ = [
     "SimNetwork",
     "begin_exit",
     "is_exiting",
+    "rdma_survey",
 ]
 
 VERSION: str
 
 def begin_exit() -> None: ...
 def is_exiting() -> bool: ...
+def rdma_survey(device: str | None, port: int | None, gid_index: int | None) -> Survey: ...
 
 @final
 class Connection:

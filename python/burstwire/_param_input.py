@@ -20,6 +20,12 @@ _VARIABLES: dict[str, tuple[Parameter, _units.Unit | None]] = {
 }
 # A misspelt option of `Endpoint`, `listen` or `connect` ends up among the parameters.
 _OPTIONS = ("allow_anonymous", "on_request", "private_data", "secret", "service", "timeout", "transport")
+_MISPLACED = {
+    "on_request": "it belongs to `listen`",
+    "private_data": "it belongs to `connect`",
+    "service": "it belongs to `listen`; to connect, write host:port/service",
+    "timeout": "it belongs to each call that waits, such as `connect`, `accept` or `recv`",
+}
 # What Kubernetes injects for a service called "burstwire" or "burstwire-something".
 _SERVICE_VARIABLE = r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)"
 _SERVICE_SCHEMES = ("tcp://", "udp://", "sctp://")
@@ -38,7 +44,7 @@ def lookup(name: str) -> Parameter:
     except KeyError:
         near = _nearest(str(name), (known for known in (*PARAMETERS, *_OPTIONS) if known != name))
         hint = f"did you mean {near!r}?" if near else f"the parameters are {', '.join(sorted(PARAMETERS))}"
-        raise ConfigError(f"unknown option {name!r}: {hint}") from None
+        raise ConfigError(f"unknown option {name!r}: {_MISPLACED.get(name, hint)}") from None
 
 
 def convert(parameter: Parameter, value: object, label: str, unit: _units.Unit | None = None) -> Any:

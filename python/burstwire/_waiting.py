@@ -11,6 +11,8 @@ _SLICE = 0.05
 
 
 def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not hasattr(timeout, "__float__"):
+        raise TypeError(f"timeout must be None or a number of seconds, not {type(timeout).__name__}")
     if timeout is not None and not timeout >= 0:
         raise ConfigError(f"timeout={timeout} is not valid: use None, or 0 or more seconds")
 

@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from burstwire.cli import path, perf, recv, send
+from burstwire import __version__
+from burstwire.cli import doctor, info, path, perf, recv, send
 from burstwire.cli._common import Failure, say
 from burstwire.errors import ConfigError, Error
 
 __all__ = ["main"]
 
-_COMMANDS = (perf, send, recv, path)
+_COMMANDS = (perf, send, recv, info, doctor, path)
 _EPILOG = """\
 Exit status: 0 on success, 1 on failure, 2 for a bad argument or setting, 130 after Ctrl-C.
 Parameters come from the environment, as in BURSTWIRE_WINDOW=16M."""
@@ -46,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"burstwire {__version__}")
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.add_parser(subparsers)

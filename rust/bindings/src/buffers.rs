@@ -9,6 +9,10 @@ use burstwire_core::Target;
 use burstwire_core::sys::memory::prefer_huge_pages;
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
+#[cfg(not(feature = "abi3"))]
+use pyo3::ffi::PyBytes_AS_STRING as bytes_start;
+#[cfg(feature = "abi3")]
+use pyo3::ffi::PyBytes_AsString as bytes_start;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
 
@@ -125,9 +129,7 @@ impl<'py> Blank<'py> {
     #[inline]
     pub fn space(&mut self) -> &mut [MaybeUninit<u8>] {
         // SAFETY: the object is a `bytes` of this length. It is ours alone, unless it is the shared empty one.
-        unsafe {
-            std::slice::from_raw_parts_mut(ffi::PyBytes_AS_STRING(self.0.as_ptr()).cast_mut().cast(), self.1)
-        }
+        unsafe { std::slice::from_raw_parts_mut(bytes_start(self.0.as_ptr()) as *mut _, self.1) }
     }
 
     pub fn large(py: Python<'py>, len: usize) -> PyResult<Self> {

@@ -9,10 +9,11 @@ mod errors;
 mod poller;
 mod ring;
 mod sim;
+mod verbs_info;
 
 use pyo3::prelude::*;
 
-#[pymodule]
+#[pymodule(gil_used = true)]
 mod _core {
     #[pymodule_export]
     use super::{
@@ -23,6 +24,7 @@ mod _core {
         poller::{Flag, Poller},
         ring::SendRing,
         sim::SimNetwork,
+        verbs_info::rdma_survey,
     };
 
     #[pymodule_export]

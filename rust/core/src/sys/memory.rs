@@ -32,7 +32,8 @@ impl Mapping {
         let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
         // SAFETY: the first call opens a descriptor from a valid name; the others take no pointer.
         unsafe {
-            let file = Fd::opened(libc::memfd_create(c"burstwire".as_ptr(), flags))?;
+            // glibc has had a wrapper only since 2.27, and the wheels load on 2.17.
+            let file = Fd::opened(libc::syscall(libc::SYS_memfd_create, c"burstwire".as_ptr(), flags) as _)?;
             checked(libc::ftruncate(file.raw(), len as _))?;
             checked(libc::fcntl(file.raw(), libc::F_ADD_SEALS, seals))?;
             Ok(file)
