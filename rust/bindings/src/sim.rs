@@ -1,16 +1,21 @@
 //! The simulated network.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use burstwire_core::Sending;
 use burstwire_core::device::sim::{Conditions, Network};
 use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::time::{Clock, SECOND};
+use burstwire_core::wait::Step;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
 use crate::blocking::nanoseconds;
+use crate::connection::Connection;
 use crate::device::{Device, os_error};
-use crate::errors::{config_error, own};
+use crate::errors::{config_error, own, to_exception};
 
 /// A seeded network within this process. Endpoints join it with `transport=network`.
 #[pyclass(frozen, module = "burstwire._core")]
@@ -91,6 +96,15 @@ impl SimNetwork {
         self.network(py).map(|network| network.set_cut(source, destination, cut))
     }
 
+    /// Cuts a group of ports off from all others, or undoes one such cut.
+    fn set_partition(&self, py: Python<'_>, ports: BTreeSet<u16>, cut: bool) -> PyResult<()> {
+        self.network(py).map(|network| network.set_partition(ports, cut))
+    }
+
+    fn stats(&self, py: Python<'_>) -> PyResult<BTreeMap<&'static str, u64>> {
+        Ok(self.network(py)?.stats().list().into_iter().collect())
+    }
+
     /// Whether time stands still until `advance_to`. Endpoints then have no threads.
     #[getter]
     fn virtual_time(&self, py: Python<'_>) -> PyResult<bool> {
@@ -113,5 +127,48 @@ impl SimNetwork {
     /// When the next datagram reaches a port, or 2**64 - 1.
     fn next_arrival_ns(&self, py: Python<'_>, port: u16) -> PyResult<u64> {
         Ok(self.network(py)?.next_arrival(port))
+    }
+
+    /// `(next_arrival_ns, port)` wherever that time has moved forward since the last call.
+    fn take_woken(&self, py: Python<'_>) -> PyResult<Vec<(u64, u16)>> {
+        Ok(self.network(py)?.take_woken())
+    }
+
+    /// A `send` in steps, since nothing may wait in virtual time.
+    #[staticmethod]
+    fn begin_send(connection: Py<Connection>, message: Bound<'_, PyBytes>) -> SimSend {
+        SimSend { connection, progress: Sending::new(&[message.as_bytes()]), message: message.unbind() }
+    }
+}
+
+#[pyclass(module = "burstwire._core")]
+pub struct SimSend {
+    connection: Py<Connection>,
+    message: Py<PyBytes>,
+    progress: Sending,
+}
+
+#[pymethods]
+impl SimSend {
+    /// Goes on to the next point at which a real `send` could time out: "done", "moved" or "blocked".
+    fn step(&mut self, py: Python<'_>) -> PyResult<&'static str> {
+        let core = self.connection.get().core(py)?;
+        loop {
+            match core.send_step(&mut self.progress, &[self.message.as_bytes(py)]) {
+                Ok(Step::Committed) => {}
+                Ok(Step::Done(())) => return Ok("done"),
+                Ok(Step::Moved(_)) => return Ok("moved"),
+                Ok(Step::Blocked) => return Ok("blocked"),
+                Err(error) => {
+                    core.cancel_send(&mut self.progress);
+                    let peer = self.connection.getattr(py, "peer")?;
+                    return Err(to_exception(py, &error, &format!("connection to {peer}")));
+                }
+            }
+        }
+    }
+
+    fn cancel(&mut self, py: Python<'_>) -> PyResult<()> {
+        self.connection.get().core(py).map(|core| core.cancel_send(&mut self.progress))
     }
 }

@@ -8,6 +8,7 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
 use super::{Address, Device, DeviceLimits, Fault, Received, Transmit};
+use crate::counters::counters;
 use crate::fragment::{Fragment, GRH};
 use crate::ring::{Completion, Request};
 use crate::sys::fd::Timer;
@@ -29,6 +30,16 @@ pub struct Conditions {
     pub delay_ns: u64,
     /// Longer datagrams vanish.
     pub mtu: usize,
+}
+
+counters! {
+    NetworkStats {
+        sent,
+        /// By chance, a cut or the MTU.
+        dropped,
+        /// At a node that was full.
+        overflowed,
+    }
 }
 
 enum Arrival {
@@ -63,8 +74,13 @@ struct State {
     /// Hosts are told apart by port alone.
     nodes: BTreeMap<u16, Node>,
     cuts: BTreeSet<(u16, u16)>,
+    /// Each is a group of ports that is cut off from all others.
+    partitions: Vec<BTreeSet<u16>>,
+    /// In virtual time, the nodes whose next arrival has moved forward. It stands in for their timers.
+    woken: BTreeSet<u16>,
     serial: u64,
     last_port: u16,
+    stats: NetworkStats,
 }
 
 pub struct Network {
@@ -74,8 +90,17 @@ pub struct Network {
 
 impl Network {
     pub fn new(seed: u64, conditions: Conditions, clock: Clock) -> Arc<Self> {
-        let (random, nodes, cuts) = (fastrand::Rng::with_seed(seed), BTreeMap::new(), BTreeSet::new());
-        let state = State { random, conditions, nodes, cuts, serial: 0, last_port: FIRST_FREE_PORT };
+        let state = State {
+            random: fastrand::Rng::with_seed(seed),
+            conditions,
+            nodes: BTreeMap::new(),
+            cuts: BTreeSet::new(),
+            partitions: Vec::new(),
+            woken: BTreeSet::new(),
+            serial: 0,
+            last_port: FIRST_FREE_PORT,
+            stats: NetworkStats::default(),
+        };
         Arc::new(Self { state: Mutex::new(state), clock })
     }
 
@@ -95,6 +120,27 @@ impl Network {
         } else {
             cuts.remove(&(from, to));
         }
+    }
+
+    /// Cuts a group of ports off from all others, present and future, or undoes one such cut.
+    pub fn set_partition(&self, group: BTreeSet<u16>, cut: bool) {
+        let partitions = &mut lock(&self.state).partitions;
+        if cut {
+            partitions.push(group);
+        } else if let Some(index) = partitions.iter().position(|other| *other == group) {
+            partitions.swap_remove(index);
+        }
+    }
+
+    /// The next arrival and the port of each node where that has moved forward since the last call.
+    pub fn take_woken(&self) -> Vec<(u64, u16)> {
+        let mut state = lock(&self.state);
+        let woken = std::mem::take(&mut state.woken).into_iter();
+        woken.filter_map(|port| Some((state.nodes.get(&port)?.next_arrival(), port))).collect()
+    }
+
+    pub fn stats(&self) -> NetworkStats {
+        lock(&self.state).stats
     }
 
     pub fn next_arrival(&self, port: u16) -> u64 {
@@ -122,13 +168,21 @@ impl Network {
 }
 
 impl State {
+    fn is_cut(&self, from: u16, to: u16) -> bool {
+        self.cuts.contains(&(from, to))
+            || self.partitions.iter().any(|group| group.contains(&from) != group.contains(&to))
+    }
+
     fn carry(&mut self, from: u16, to: u16, datagram: &[u8], now: u64) {
         let Conditions { loss, duplicate, reorder, corrupt, delay_ns, mtu } = self.conditions;
-        if datagram.len() > mtu || self.cuts.contains(&(from, to)) {
+        self.stats.sent += 1;
+        if datagram.len() > mtu || self.is_cut(from, to) {
+            self.stats.dropped += 1;
             return;
         }
         for _ in 0..1 + usize::from(self.random.f64() < duplicate) {
             if self.random.f64() < loss {
+                self.stats.dropped += 1;
                 continue;
             }
             let mut at = now + delay_ns;
@@ -149,12 +203,18 @@ impl State {
 
     fn deliver(&mut self, to: u16, at: u64, other: u16, arrival: Arrival) {
         let (Arrival::Datagram(bytes) | Arrival::Refused(bytes)) = &arrival;
-        let Some(node) = self.nodes.get_mut(&to).filter(|node| node.bytes < NODE_CAPACITY) else { return };
+        let Some(node) = self.nodes.get_mut(&to) else { return };
+        if node.bytes >= NODE_CAPACITY {
+            self.stats.overflowed += 1;
+            return;
+        }
         let sooner = at < node.next_arrival();
         self.serial += 1;
         node.bytes += bytes.len();
         node.inbound.insert((at, self.serial), (other, arrival));
-        if sooner {
+        if sooner && node.timer.is_none() {
+            self.woken.insert(to);
+        } else if sooner {
             node.set_timer();
         }
     }
