@@ -1,0 +1,1 @@
+"""Whole endpoints in virtual time. `docs/simulation.md` describes the method."""
