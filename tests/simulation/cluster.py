@@ -89,6 +89,7 @@ class Node:
         network = self.cluster.network
         network.set_partition({self.port}, True)
         self.runtime.abort()
+        self.core.stop()  # `abort` leaves this to a close that has already begun.
         network.set_partition({self.port}, False)
         self.leave()
 
