@@ -1,4 +1,4 @@
-"""Run your own code over a network that loses, delays and partitions. It needs no root and opens no socket."""
+"""Run your own code over a network that loses, delays and partitions, with no root and no socket."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,7 +55,7 @@ class Network:
         ports = {address.parse(text).port for text in addresses}
         if not ports or 0 in ports:
             raise ConfigError(
-                f"cannot partition {list(addresses)}: give one or more bound addresses, such as `listener.address`"
+                f"cannot partition {list(addresses)}: give bound addresses, such as `listener.address`"
             )
         self._network.set_partition(ports, True)
         try:
