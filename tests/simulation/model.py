@@ -220,8 +220,8 @@ class Call:
         world.calls.append(self)
         host.calls.append(self)
 
-    def was_cut_off(self):
-        return self.world.was_cut_off(self.client.host.port, self.port, self.started)
+    def was_cut_off(self, handshake=False):
+        return self.world.was_cut_off(self.client.host.port, self.port, self.started, handshake)
 
     def collect(self):
         client, result = self.client, self.attempt.result
@@ -237,7 +237,9 @@ class Call:
         if isinstance(result, bw.Rejected):
             client.require(not self.welcome, f"was welcome, yet: {result}")
         else:
-            excused = isinstance(result, bw.Unreachable) and (self.met_no_listener or self.was_cut_off())
+            excused = isinstance(result, bw.Unreachable) and (
+                self.met_no_listener or self.was_cut_off(handshake=True)
+            )
             client.require(excused, f"the connect failed without a cause: {result!r}")
 
     def withdraw(self):

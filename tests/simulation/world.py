@@ -57,6 +57,8 @@ class World:
         self._echo = echo
         #: `(ports, start, end)` of each time that the ports could not talk to each other, or one to anybody.
         self._outages = []
+        #: The same for a held GIL, which stops handshakes only.
+        self._holds = []
         self._cuts = Counter()
         self._healed_at = self._detoured_until = 0
         for port in self.ports:
@@ -101,12 +103,10 @@ class World:
         self._healed_at = max(self._healed_at, self.cluster.now + duration)
         return duration
 
-    def was_cut_off(self, one, other, since):
+    def was_cut_off(self, one, other, since, handshake):
         """Whether outages can explain a timeout. Loss of 30% may eat much of the time that they leave."""
-        now = self.cluster.now
-        spans = (
-            min(end, now) - max(start, since) for ports, start, end in self._outages if ports <= {one, other}
-        )
+        now, outages = self.cluster.now, self._outages + self._holds * handshake
+        spans = (min(end, now) - max(start, since) for ports, start, end in outages if ports <= {one, other})
         return sum(span for span in spans if span > 0) > self.peer_timeout // 3
 
     # What the programs do.
@@ -251,9 +251,10 @@ class World:
             self._outages.append(({host.port}, self.cluster.now, host.stopped_until))
 
     def hold_gil(self):
-        """No outage: a connection must live through it. A handshake must too, within its retries."""
+        """A connection must live through it."""
         if host := self._host():
             host.busy_until = self.cluster.now + min(self._duration(), 13 * SECOND)
+            self._holds.append(({host.port}, self.cluster.now, host.busy_until))
             self.note(host.port, "holds_gil", host.busy_until / SECOND)
 
     def start(self, port):
