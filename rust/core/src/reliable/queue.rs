@@ -77,6 +77,10 @@ impl ByteQueue {
     /// Copies out bytes that have been written.
     #[inline(always)]
     pub fn read(&self, offset: u64, to: &mut [MaybeUninit<u8>]) {
+        // A bare notice reads nothing, at an offset that may have been released.
+        if to.is_empty() {
+            return;
+        }
         match self.run(offset).get(..to.len()) {
             Some(bytes) => memory::copy(bytes, to),
             None => self.read_across(offset, to),
