@@ -1,0 +1,1 @@
+"""Long runs of mixed traffic, with loss and killed peers."""
