@@ -1,12 +1,23 @@
 //! Telling the threads of this process that something has changed.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex};
 
-use crate::sys::{futex, lock};
+use crate::sys::futex;
+use crate::sys::sync::{AtomicBool, AtomicU32, Mutex, lock};
 
 const SLEEPER: u32 = 1;
+
+/// Clears the `waiters` bits of a word, adds one to the count above them, and returns what it held.
+///
+/// It must be one atomic step. A slow store of an older count could let the word come back to the ticket of
+/// a thread that is about to sleep, which would then miss its wake-up.
+#[inline]
+pub(crate) fn count_wake_up(word: &AtomicU32, waiters: u32) -> u32 {
+    let (Ok(before) | Err(before)) =
+        word.fetch_update(SeqCst, SeqCst, |word| Some((word | waiters).wrapping_add(1)));
+    before
+}
 
 /// Hears of every change without sleeping on it. It must not block.
 pub trait Observer: Send + Sync {
@@ -24,9 +35,7 @@ pub struct Signal {
 
 impl Signal {
     pub fn notify(&self) {
-        let (Ok(before) | Err(before)) =
-            self.word.fetch_update(SeqCst, SeqCst, |word| Some((word | SLEEPER).wrapping_add(1)));
-        if before & SLEEPER != 0 {
+        if count_wake_up(&self.word, SLEEPER) & SLEEPER != 0 {
             futex::wake_all(&self.word);
         }
         if self.observed.load(SeqCst) {

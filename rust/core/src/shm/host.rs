@@ -5,20 +5,19 @@
 
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, Weak};
-use std::thread::JoinHandle;
+use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
 use super::link::{Link, State};
 use super::mailbox::{self, Mailbox};
 use super::ready::ReadySet;
+use super::region::Region;
 use crate::framing::Geometry;
 use crate::signal::Signal;
 use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
-use crate::sys::{self, lock};
+use crate::sys::sync::{AtomicBool, AtomicUsize, JoinHandle, Mutex, lock, spawn, yield_now};
 
 /// Well above the segment of the largest window.
 const MAX_SEGMENT: usize = 1 << 33;
@@ -107,6 +106,15 @@ impl Host {
         Ok(Arc::new(Self { ready, setup, slots, sleepers, closed, bell }))
     }
 
+    /// A host that sets no links up, and whose slots are these signals.
+    #[cfg(all(test, feature = "loom"))]
+    pub(super) fn with_signals(ready: ReadySet, signals: &[Arc<Signal>]) -> Arc<Self> {
+        let slots =
+            Mutex::new(Slots { signals: signals.iter().cloned().map(Some).collect(), free: Vec::new() });
+        let (setup, sleepers, closed, bell) = Default::default();
+        Arc::new(Self { ready, setup, slots, sleepers, closed, bell })
+    }
+
     fn with_setup<R>(&self, action: impl FnOnce(&mut Setup) -> io::Result<R>) -> io::Result<R> {
         lock(&self.setup).as_mut().map_or_else(|| Err(io::Error::other("the endpoint is closed")), action)
     }
@@ -119,16 +127,21 @@ impl Host {
         window: u64,
         side: usize,
     ) -> io::Result<Arc<Link>> {
+        let geometry = Geometry::shared(window);
+        let segment = Region::new(segment, Link::size(geometry)).ok_or_else(|| {
+            io::Error::other("the peer's memory does not have the size that the window asks for")
+        })?;
         let mut slots = lock(&self.slots);
-        if slots.free.is_empty() {
-            let slot =
-                u16::try_from(slots.signals.len()).map_err(|_| io::Error::other("65536 links are in use"))?;
-            slots.signals.push(None);
-            slots.free.push(slot);
-        }
-        let link =
-            Arc::new(Link::new(segment, Geometry::shared(window), side, slots.free[slots.free.len() - 1])?);
-        slots.free.pop();
+        let slot = match slots.free.pop() {
+            Some(slot) => slot,
+            None => {
+                let slot =
+                    slots.signals.len().try_into().map_err(|_| io::Error::other("65536 links are in use"))?;
+                slots.signals.push(None);
+                slot
+            }
+        };
+        let link = Arc::new(Link::new(segment, geometry, side, slot));
         setup.pending.entry(id).or_default().link = Some(link.clone());
         Ok(link)
     }
@@ -167,6 +180,14 @@ impl Host {
         let setup = lock(&self.setup);
         let link = setup.as_ref().and_then(|setup| setup.pending.get(&id)?.link.as_ref());
         link.is_some_and(|link| link.peer_state() != State::Absent)
+    }
+
+    /// For tests that play a faulty peer: all that a link lets this side write, which is the segment and
+    /// the other side's ready set. Both stay mapped for as long as the connection exists.
+    #[doc(hidden)]
+    pub fn joined_memory(&self, id: u64) -> Option<[*mut [u8]; 2]> {
+        let link = lock(&self.setup).as_ref()?.pending.get(&id)?.link.clone()?;
+        Some([link.segment.raw(), link.peer_ready.get()?.0.raw()])
     }
 
     /// Takes a joined link for use. Its ready marks will go to `signal` until `retire`.
@@ -212,7 +233,7 @@ impl Host {
         if bell.is_none() && !self.closed.load(SeqCst) {
             // Without the thread a poller still scans between the slices of its sleep.
             let host = self.clone();
-            *bell = sys::spawn("burstwire-bell", move || host.answer_bell()).ok();
+            *bell = spawn("burstwire-bell", move || host.answer_bell()).ok();
         }
         drop(bell);
         self.sleepers.fetch_add(1, SeqCst);
@@ -245,7 +266,7 @@ impl Host {
             // Peers can write the bell's word too, so one ring is not certain to be heard.
             while !thread.is_finished() {
                 self.ready.ring();
-                std::thread::yield_now();
+                yield_now();
             }
         }
     }

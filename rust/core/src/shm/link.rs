@@ -3,36 +3,42 @@
 //! A sleeper arms a word, fences, and checks its condition again. A waker changes the condition, fences,
 //! and looks at the word. One of the two always sees the other.
 
-use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, OnceLock};
 
 use super::ready::ReadySet;
+use super::region::{Bytes, Header, Region};
 use crate::Error;
 use crate::framing::Geometry;
+use crate::signal::count_wake_up;
 use crate::sys::futex;
-use crate::sys::memory::Mapping;
+use crate::sys::sync::{AtomicU32, AtomicU64, fence};
 
-const HEADER: usize = 4096;
+pub(super) const HEADER: usize = 4096;
 /// The low bits of a wait word say who waits. The rest counts wake-ups.
 const THREAD: u32 = 1;
 const POLLER: u32 = 2;
 const WAITERS: u32 = THREAD | POLLER;
 
 /// Two cache lines, because the hardware fetches them in pairs.
+#[derive(Default)]
 #[repr(C, align(128))]
 struct Line<T>(T);
 
 /// What one side publishes.
+#[derive(Default)]
 #[repr(C)]
-struct Side {
+pub(super) struct Side {
     /// Its position in the ring that it reads.
     consumed: Line<AtomicU64>,
     /// Read on every send, and written only around sleeps and at the end.
     flags: Line<Flags>,
 }
 
+// SAFETY: it is all atomics.
+unsafe impl Header for [Side; 2] {}
+
+#[derive(Default)]
 #[repr(C)]
 struct Flags {
     waits: [AtomicU32; 2],
@@ -56,7 +62,7 @@ pub enum State {
 }
 
 pub struct Link {
-    segment: Mapping,
+    pub(super) segment: Region<[Side; 2]>,
     pub geometry: Geometry,
     /// 0 for the side that made the segment.
     side: usize,
@@ -70,23 +76,18 @@ impl Link {
         HEADER + 2 * geometry.capacity as usize
     }
 
-    pub(super) fn new(segment: Mapping, geometry: Geometry, side: usize, slot: u16) -> io::Result<Self> {
-        if segment.size() != Self::size(geometry) {
-            return Err(io::Error::other(
-                "the peer's memory does not have the size that the window asks for",
-            ));
-        }
+    pub(super) fn new(segment: Region<[Side; 2]>, geometry: Geometry, side: usize, slot: u16) -> Self {
+        assert_eq!(segment.size(), Self::size(geometry));
         let link =
             Self { segment, geometry, side, slot, peer_ready: OnceLock::new(), failure: OnceLock::new() };
         link.ours().flags.0.slot.store(slot.into(), Relaxed);
-        Ok(link)
+        link
     }
 
     #[inline]
     fn sides(&self) -> &[Side; 2] {
         const { assert!(size_of::<[Side; 2]>() <= HEADER) };
-        // SAFETY: the mapping is page-aligned and longer than the header, which is all atomics.
-        unsafe { &*self.segment.base().cast() }
+        self.segment.header()
     }
 
     #[inline]
@@ -100,9 +101,9 @@ impl Link {
     }
 
     /// The start of the ring that we write, or of the one that we read.
-    pub(super) fn ring(&self, outgoing: bool) -> *mut u8 {
+    pub(super) fn ring(&self, outgoing: bool) -> Bytes {
         let index = if outgoing { self.side } else { 1 - self.side };
-        self.segment.base().wrapping_add(HEADER + index * self.geometry.capacity as usize)
+        self.segment.bytes_from(HEADER + index * self.geometry.capacity as usize)
     }
 
     #[inline]
@@ -193,7 +194,7 @@ impl Link {
 /// Disarms a wait word and wakes its threads. Returns what it held.
 #[inline(never)]
 fn ring_word(word: &AtomicU32) -> u32 {
-    let before = word.swap((word.load(Relaxed) | WAITERS).wrapping_add(1), SeqCst);
+    let before = count_wake_up(word, WAITERS);
     if before & THREAD != 0 {
         futex::wake_all(word);
     }

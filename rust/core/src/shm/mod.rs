@@ -6,7 +6,11 @@
 mod host;
 mod link;
 mod mailbox;
+#[cfg(all(test, feature = "loom"))]
+mod models;
 mod ready;
+#[cfg_attr(all(test, feature = "loom"), path = "models/region.rs")]
+mod region;
 mod ring;
 
 pub use self::host::Host;

@@ -1,25 +1,40 @@
 //! An endpoint's ready set: a bit per connection that peers set, and one doorbell.
 
 use std::io;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::SeqCst;
 
+use super::region::{Header, Region};
+use crate::signal::count_wake_up;
 use crate::sys::futex;
 use crate::sys::memory::Mapping;
+use crate::sys::sync::{AtomicU32, AtomicU64};
 use crate::sys::time::NEVER;
 
 const ARMED: u32 = 1;
+/// Of 4096 slots each. A model pays for every word.
+const GROUPS: usize = if cfg!(all(test, feature = "loom")) { 1 } else { 16 };
 
 #[repr(C)]
-struct Layout {
+pub(super) struct Layout {
     bell: AtomicU32,
     padding: [AtomicU32; 31],
     /// A bit for each word of `bits` that may have any set, so that a scan costs what is ready.
-    summary: [AtomicU64; 16],
-    bits: [AtomicU64; 1024],
+    summary: [AtomicU64; GROUPS],
+    bits: [AtomicU64; 64 * GROUPS],
 }
 
-pub struct ReadySet(Mapping);
+// SAFETY: it is all atomics.
+unsafe impl Header for Layout {}
+
+#[cfg(all(test, feature = "loom"))]
+impl Default for Layout {
+    fn default() -> Self {
+        let (bell, padding, summary) = Default::default();
+        Self { bell, padding, summary, bits: std::array::from_fn(|_| Default::default()) }
+    }
+}
+
+pub struct ReadySet(pub(super) Region<Layout>);
 
 fn ones(mut word: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
@@ -33,16 +48,12 @@ impl ReadySet {
     pub const SIZE: usize = size_of::<Layout>();
 
     pub fn new(mapping: Mapping) -> io::Result<Self> {
-        if mapping.size() == Self::SIZE {
-            Ok(Self(mapping))
-        } else {
-            Err(io::Error::other("the peer's ready set has the wrong size"))
-        }
+        let region = Region::new(mapping, Self::SIZE);
+        region.map(Self).ok_or_else(|| io::Error::other("the peer's ready set has the wrong size"))
     }
 
     fn layout(&self) -> &Layout {
-        // SAFETY: the mapping is page-aligned and has the layout's size, and the layout is all atomics.
-        unsafe { &*self.0.base().cast() }
+        self.0.header()
     }
 
     pub fn mark(&self, slot: u16) {
@@ -56,7 +67,7 @@ impl ReadySet {
 
     pub fn ring(&self) {
         let bell = &self.layout().bell;
-        bell.store((bell.load(Relaxed) | ARMED).wrapping_add(1), SeqCst);
+        count_wake_up(bell, ARMED);
         futex::wake_all(bell);
     }
 

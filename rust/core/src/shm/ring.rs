@@ -4,26 +4,24 @@
 //! reader never takes old payload for a mark, and needs no shared head.
 
 use std::mem::MaybeUninit;
-use std::ptr::copy_nonoverlapping;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::link::{Interest, Link, State};
+use super::region::Bytes;
 use crate::framing::{HEADER, Record, Sink, Source};
+use crate::sys::sync::AtomicU64;
 use crate::{Error, Result};
 
 struct Cursor {
     link: Arc<Link>,
-    ring: *mut u8,
+    /// Lies in the segment that `link` keeps alive.
+    ring: Bytes,
     capacity: usize,
     /// The next record's place in the ring, a multiple of 8, and its place in the stream.
     at: usize,
     position: u64,
 }
-
-// SAFETY: `ring` points into the mapping that `link` keeps alive.
-unsafe impl Send for Cursor {}
 
 impl Cursor {
     fn new(link: Arc<Link>, outgoing: bool) -> Self {
@@ -47,16 +45,16 @@ impl Cursor {
     #[inline]
     fn header(&self, skip: u64) -> &AtomicU64 {
         // SAFETY: `ahead` is inside the ring, whose start and length are multiples of 8, as the mask makes this.
-        unsafe { AtomicU64::from_ptr(self.ring.add(self.ahead(skip as usize) & !7).cast()) }
+        unsafe { self.ring.word(self.ahead(skip as usize) & !7) }
     }
 
-    /// Where `len` bytes of payload from `offset` on lie: at the pointer as many as the count says, and the
+    /// Where `len` bytes of payload from `offset` on lie: at the place as many as the count says, and the
     /// rest at the start of the ring.
     #[inline]
-    fn payload(&self, offset: usize, len: usize) -> (*mut u8, usize) {
+    fn payload(&self, offset: usize, len: usize) -> (usize, usize) {
         assert!(len <= self.capacity);
         let at = self.ahead(HEADER as usize + offset);
-        (self.ring.wrapping_add(at), len.min(self.capacity - at))
+        (at, len.min(self.capacity - at))
     }
 
     #[inline]
@@ -120,11 +118,11 @@ impl Sink for Producer {
     #[inline]
     fn write(&mut self, at: usize, bytes: &[u8]) {
         let (place, first) = self.cursor.payload(at, bytes.len());
-        // SAFETY: `payload` keeps both pieces inside the ring, and no reference to the ring's bytes exists.
+        // SAFETY: `payload` keeps both pieces inside the ring.
         unsafe {
-            copy_nonoverlapping(bytes.as_ptr(), place, first);
+            self.cursor.ring.write(place, &bytes[..first]);
             if first < bytes.len() {
-                copy_nonoverlapping(bytes.as_ptr().add(first), self.cursor.ring, bytes.len() - first);
+                self.cursor.ring.write(0, &bytes[first..]);
             }
         }
     }
@@ -165,13 +163,11 @@ impl Source for Consumer {
     #[inline]
     fn read(&self, to: &mut [MaybeUninit<u8>]) {
         let (place, first) = self.cursor.payload(0, to.len());
-        let start = to.as_mut_ptr().cast::<u8>();
-        // SAFETY: `payload` keeps both pieces inside the ring. A peer that writes meanwhile spoils only the
-        // content of its own message.
+        // SAFETY: `payload` keeps both pieces inside the ring.
         unsafe {
-            copy_nonoverlapping(place, start, first);
+            self.cursor.ring.read(place, &mut to[..first]);
             if first < to.len() {
-                copy_nonoverlapping(self.cursor.ring, start.add(first), to.len() - first);
+                self.cursor.ring.read(0, &mut to[first..]);
             }
         }
     }

@@ -1,7 +1,6 @@
 //! Sleeping on a word, which may lie in shared memory.
 
-use std::sync::atomic::AtomicU32;
-
+use super::sync::AtomicU32;
 use super::time::timespec;
 
 /// Sleeps while `word` holds `expected`, for at most `timeout_ns`. Returns whether a signal ended the sleep.

@@ -1,0 +1,73 @@
+//! Every touch of shared memory. The loom models put their own memory in its place.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ptr::copy_nonoverlapping;
+
+use crate::sys::memory::Mapping;
+use crate::sys::sync::AtomicU64;
+
+/// What lies at the start of a region.
+///
+/// # Safety
+/// It is all atomics, because the peer may write any of it at any time.
+pub unsafe trait Header {}
+
+pub struct Region<H>(Mapping, PhantomData<H>);
+
+impl<H: Header> Region<H> {
+    /// `None` unless the mapping has exactly `size` bytes.
+    pub fn new(mapping: Mapping, size: usize) -> Option<Self> {
+        assert!(size >= size_of::<H>());
+        (mapping.size() == size).then_some(Self(mapping, PhantomData))
+    }
+
+    #[inline]
+    pub fn header(&self) -> &H {
+        // SAFETY: the mapping is page-aligned and long enough, and any bytes are a valid header.
+        unsafe { &*self.0.base().cast() }
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    pub fn bytes_from(&self, offset: usize) -> Bytes {
+        Bytes(self.0.base().wrapping_add(offset))
+    }
+
+    pub fn raw(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.0.base(), self.0.size())
+    }
+
+    pub fn detach(&self) {
+        self.0.detach();
+    }
+}
+
+/// Part of a region. For every call, the region must be alive, and the place inside it and past its header.
+pub struct Bytes(*mut u8);
+
+// SAFETY: it is an address and no more; whoever follows it answers for that.
+unsafe impl Send for Bytes {}
+
+impl Bytes {
+    /// The place must also be a multiple of 8.
+    #[inline]
+    pub unsafe fn word(&self, at: usize) -> &AtomicU64 {
+        // SAFETY: the caller vouches for the place.
+        unsafe { AtomicU64::from_ptr(self.0.add(at).cast()) }
+    }
+
+    #[inline]
+    pub unsafe fn write(&self, at: usize, bytes: &[u8]) {
+        // SAFETY: the caller vouches for the place, and no reference to a region's bytes exists.
+        unsafe { copy_nonoverlapping(bytes.as_ptr(), self.0.add(at), bytes.len()) }
+    }
+
+    #[inline]
+    pub unsafe fn read(&self, at: usize, to: &mut [MaybeUninit<u8>]) {
+        // SAFETY: as above. A peer that writes meanwhile spoils only the content of its own message.
+        unsafe { copy_nonoverlapping(self.0.add(at), to.as_mut_ptr().cast(), to.len()) }
+    }
+}
