@@ -1,0 +1,217 @@
+//! Two real endpoints in virtual time, and the program that uses their connections.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
+
+use burstwire_core::completion::QueueSizes;
+use burstwire_core::connection::{Connection, Terms};
+use burstwire_core::device::sim::{Conditions, Network};
+use burstwire_core::device::{Address, Device};
+use burstwire_core::endpoint::{Config, Endpoint};
+use burstwire_core::engine::PeerPath;
+use burstwire_core::shm::Host;
+use burstwire_core::sys::memory;
+use burstwire_core::sys::time::{Clock, MICROSECOND, MILLISECOND, SECOND};
+use burstwire_core::wait::{Deadline, Wait};
+use burstwire_core::{Error, PART, Result};
+
+use super::input::Input;
+
+/// The limit is far above the memory that a run may use, so an announced size must commit none.
+pub const TERMS: Terms = Terms { window: 4096, max_message_size: 1 << 34 };
+pub const PEER_TIMEOUT: u64 = SECOND;
+/// The longest message that a program here sends, or has a buffer for.
+const LONGEST: usize = 3 * PART;
+
+static DATA: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut random = fastrand::Rng::with_seed(0);
+    (0..LONGEST + 256).map(|_| random.u8(..)).collect()
+});
+
+fn message(number: usize, len: usize) -> &'static [u8] {
+    &DATA[number % 256..][..len]
+}
+
+pub struct Station {
+    pub endpoint: Arc<Endpoint>,
+    pub address: Address,
+    pub id: u64,
+}
+
+impl Station {
+    pub fn counter(&self, name: &str) -> u64 {
+        self.endpoint.counters().iter().find(|(other, _)| *other == name).expect("no such counter").1
+    }
+
+    pub fn establish(&self, id: u64, peer: &Station) -> End {
+        let mtu_ladder = vec![1472, 1024, 512];
+        let path = PeerPath { route: peer.address, endpoint: peer.id, initial_mtu: 1024, mtu_ladder };
+        let connection = self.endpoint.establish(id, path, TERMS).unwrap();
+        End { connection, sent: Vec::new(), received: 0, failure: None }
+    }
+}
+
+pub struct World {
+    pub network: Arc<Network>,
+    time: Arc<AtomicU64>,
+    /// The endpoint under test, and its peers.
+    pub stations: Vec<Station>,
+}
+
+impl World {
+    pub fn new() -> Self {
+        let time = Arc::new(AtomicU64::new(SECOND));
+        let (loss, duplicate, reorder, corrupt) = Default::default();
+        let conditions = Conditions { loss, duplicate, reorder, corrupt, delay_ns: 0, mtu: 1472 };
+        Self { network: Network::new(0, conditions, Clock::Manual(time.clone())), time, stations: Vec::new() }
+    }
+
+    /// The station's port is its place in `stations`, plus one.
+    pub fn add_station(&mut self, id: u64, shm: Option<Arc<Host>>) {
+        let device = self.network.bind(self.stations.len() as u16 + 1).unwrap();
+        let sizes = QueueSizes { qp_size: 16, tx_burst: 4, max_inline: 0 };
+        let clock = self.network.clock.clone();
+        let config = Config { id, sizes, peer_timeout: PEER_TIMEOUT, spin_time: 0, clock };
+        let address = device.local_address();
+        let endpoint = Endpoint::start(vec![Box::new(device)], shm, config).unwrap();
+        self.stations.push(Station { endpoint, address, id });
+    }
+
+    /// A connection that is `id` at the first station, and `id + 1` at the `peer`.
+    pub fn open(&self, id: u64, peer: usize) {
+        let (near, far) = (&self.stations[0], &self.stations[peer]);
+        near.endpoint.open(id, id + 1, far.address, TERMS.window);
+        far.endpoint.open(id + 1, id, near.address, TERMS.window);
+    }
+
+    pub fn establish(&self, id: u64, peer: usize) -> [End; 2] {
+        let (near, far) = (&self.stations[0], &self.stations[peer]);
+        [near.establish(id, far), far.establish(id + 1, near)]
+    }
+
+    /// Lets time pass. The endpoints must come to rest at every moment of it.
+    pub fn run(&self, duration: u64) {
+        let end = self.time.load(Relaxed) + duration;
+        loop {
+            let now = self.time.load(Relaxed);
+            let mut rounds = std::iter::repeat_with(|| self.round()).take(1000);
+            let next = rounds.find(|&next| next > now).expect("an endpoint never comes to rest");
+            if now == end {
+                return;
+            }
+            self.time.store(next.max(now + 20 * MICROSECOND).min(end), Relaxed);
+        }
+    }
+
+    /// Returns when the next one is needed.
+    fn round(&self) -> u64 {
+        let due = self.stations.iter().map(|station| station.endpoint.drive()).min();
+        let arrivals = (1..=self.stations.len()).map(|port| self.network.next_arrival(port as u16));
+        arrivals.chain(due).min().expect("there are stations")
+    }
+
+    /// Shows that nothing was lost on a connection, and that it still works both ways.
+    pub fn check_unharmed(&self, [near, far]: &mut [End; 2]) {
+        let mut owed = [true; 2];
+        for round in 0.. {
+            assert!(round < 2000, "a connection is stuck");
+            owed = [owed[0] && !near.send(100), owed[1] && !far.send(100)];
+            self.run(MILLISECOND);
+            while near.expect(&far.sent) || far.expect(&near.sent) {}
+            assert_eq!((&near.failure, &far.failure), (&None, &None));
+            if owed == [false; 2] && (near.received, far.received) == (far.sent.len(), near.sent.len()) {
+                return;
+            }
+        }
+    }
+}
+
+/// Runs a call with a timeout of zero. It asks every 50 ms whether it was interrupted, which shows a hang.
+pub fn without_waiting<T>(call: impl FnOnce(&mut Wait) -> T) -> T {
+    let mut slices = 0;
+    let interrupted = &mut || {
+        slices += 1;
+        assert!(slices < 200, "a call ignores its timeout");
+        false
+    };
+    call(&mut Wait { deadline: &mut Deadline::after(0), interrupted })
+}
+
+/// One end of a connection.
+pub struct End {
+    pub connection: Arc<Connection>,
+    /// The length of each message sent.
+    pub sent: Vec<usize>,
+    pub received: usize,
+    /// What a receive has failed with.
+    pub failure: Option<Error>,
+}
+
+impl End {
+    /// Returns whether it went. What would have to wait is withdrawn.
+    pub fn send(&mut self, len: usize) -> bool {
+        let message = message(self.sent.len(), len);
+        let went = self.connection.try_send(message)
+            || without_waiting(|wait| self.connection.send(&[message], wait)).is_ok();
+        self.sent.extend(went.then_some(len));
+        went
+    }
+
+    /// A message, if all of one is there. Half of one is put back.
+    pub fn receive(&mut self) -> Option<Vec<u8>> {
+        match self.try_receive() {
+            Err(Error::Timeout | Error::TooSmall { .. }) if self.failure.is_none() => None,
+            Err(error) => {
+                self.failure = Some(error);
+                None
+            }
+            Ok(message) => {
+                assert!(self.failure.is_none(), "a stream went on after it had failed");
+                self.received += 1;
+                Some(message)
+            }
+        }
+    }
+
+    fn try_receive(&self) -> Result<Vec<u8>> {
+        let size = without_waiting(|wait| self.connection.next_size(wait))?;
+        assert!(size as u64 <= TERMS.max_message_size);
+        let mut buffer = vec![0; size.min(LONGEST)];
+        // SAFETY: a receive writes only initialised bytes.
+        let place = unsafe { memory::as_target(&mut buffer) };
+        let len = without_waiting(|wait| self.connection.receive(place, false, wait))?;
+        buffer.truncate(len.expect("any size will do"));
+        Ok(buffer)
+    }
+
+    /// Receives a message if there is one, which must be the next of those that the peer has `sent`.
+    pub fn expect(&mut self, sent: &[usize]) -> bool {
+        let number = self.received;
+        let Some(received) = self.receive() else { return false };
+        assert!(number < sent.len(), "a message came that was never sent");
+        assert!(received == message(number, sent[number]), "message {number} is not what was sent");
+        true
+    }
+
+    /// Sends or receives, as the input chooses. With what the peer has `sent`, it checks what comes.
+    pub fn act(&mut self, input: &mut Input, sent: Option<&[usize]>) {
+        let len = match input.byte() {
+            255 => LONGEST,
+            252.. => PART + 1,
+            short => [0, 1, 100, 2000, 4096, 4097][usize::from(short) % 6],
+        };
+        match (len, input.flag(), sent) {
+            (len, true, _) => drop(self.send(len)),
+            (_, false, Some(sent)) => drop(self.expect(sent)),
+            (_, false, None) => drop(self.receive()),
+        }
+    }
+}
+
+/// `End::act` for either end of a connection, with checks if it is `intact`.
+pub fn use_either([near, far]: &mut [End; 2], input: &mut Input, intact: bool) {
+    let (end, peer) = if input.flag() { (near, far) } else { (far, near) };
+    end.act(input, intact.then_some(&peer.sent));
+}
