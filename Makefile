@@ -6,7 +6,7 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 unexport CONDA_PREFIX
 
-.PHONY: demo build test soak lint bench wheel check-package clean
+.PHONY: demo build test soak loom fuzz lint bench wheel check-package clean
 
 demo: build
 	$(BIN)/burstwire perf
@@ -21,11 +21,25 @@ test: build $(VENV)/.test
 soak: build $(VENV)/.test
 	$(BIN)/pytest --soak -m soak
 
+loom:
+	cargo test --locked -p burstwire-core --profile checked --features loom --lib models
+
+FUZZ_SECONDS ?= 600
+fuzz: build $(VENV)/.test
+	for target in packets ring; do \
+		cargo +nightly fuzz run --fuzz-dir rust/fuzz -O -a -s none $$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 -timeout=60 || exit 1; \
+	done
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -s --timeout=0 tests/test_fuzz_*.py
+
 lint: build $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked -p burstwire-core --all-targets --features loom -- -D warnings
+	cargo fmt --manifest-path rust/fuzz/Cargo.toml --check
+	cargo clippy --locked --manifest-path rust/fuzz/Cargo.toml --target-dir target --no-default-features -- -D warnings
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest burstwire._core
 

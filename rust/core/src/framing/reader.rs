@@ -3,10 +3,13 @@
 
 use std::mem::MaybeUninit;
 
-use super::{Geometry, Record, STEP, Source, Target};
+use super::{Geometry, HEADER, Record, STEP, Source, Target};
 use crate::sys::memory;
 use crate::wait::Step;
 use crate::{Error, Result, sys};
+
+/// The bytes of headers that one step passes over.
+const PASS_OVER: usize = 4096 * HEADER as usize;
 
 /// A message whose `Begin` has been read.
 struct Partial {
@@ -116,8 +119,22 @@ impl Reader {
         (skip, (missing == 0).then_some(true))
     }
 
-    /// The size of the next message. One that is known to be withdrawn is passed over.
+    /// The size of the next message. Those that are known to be withdrawn are passed over.
     pub fn next_size(&mut self, source: &mut impl Source) -> Result<Step<usize>> {
+        // A few of them must not make a call with no time to wait miss the message behind. But a faulty peer
+        // can fill a ring with them, which never ends, so beyond that they count towards the deadline.
+        let mut passed = 0;
+        while passed < PASS_OVER {
+            match self.size_or_pass_over(source)? {
+                Step::Moved(bytes) => passed += bytes,
+                step => return Ok(step),
+            }
+        }
+        Ok(Step::Moved(passed))
+    }
+
+    /// Passing over a message reads only its headers, so it moves only their bytes.
+    fn size_or_pass_over(&mut self, source: &mut impl Source) -> Result<Step<usize>> {
         self.ended.clone().map_or(Ok(()), Err)?;
         if self.turn == Some(sys::thread_id()) {
             return Err(Error::Invalid(
@@ -145,9 +162,10 @@ impl Reader {
         if total as u64 > self.geometry.window
             && let (mut doomed, Some(false)) = self.look_ahead(source, missing)
         {
-            let moved = doomed as usize;
+            let mut moved = HEADER as usize;
             while let Some(record) = self.next_part(source, missing)? {
                 source.advance(record);
+                moved += HEADER as usize;
                 if record == Record::Abort {
                     self.partial = None;
                     break;
@@ -166,8 +184,8 @@ impl Reader {
     pub fn make_ready(&mut self, source: &mut impl Source) -> Result<Step<()>> {
         match self.next_size(source)? {
             Step::Done(_) => {}
-            Step::Blocked => return Ok(Step::Blocked),
-            _ => return Ok(Step::Moved(0)),
+            Step::Moved(bytes) => return Ok(Step::Moved(bytes)),
+            _ => return Ok(Step::Blocked),
         }
         let Some(partial) = &self.partial else { return Ok(Step::Done(())) };
         let in_window = partial.total as u64 <= self.geometry.window;
@@ -218,8 +236,8 @@ impl Reader {
         if !state.has_turn {
             let len = match self.next_size(source)? {
                 Step::Done(len) => len,
-                Step::Blocked => return Ok(Step::Blocked),
-                _ => return Ok(Step::Moved(0)),
+                Step::Moved(bytes) => return Ok(Step::Moved(bytes)),
+                _ => return Ok(Step::Blocked),
             };
             if exact && len != to.len() {
                 return Ok(Step::Done(None));
@@ -263,8 +281,9 @@ impl Reader {
         {
             let Record::Part(len) = record else {
                 source.advance(record);
+                let moved = state.filled - before + HEADER as usize;
                 (self.partial, self.turn, *state) = (None, None, Receiving::default());
-                return Ok(Step::Moved(0));
+                return Ok(Step::Moved(moved));
             };
             source.read(&mut to[state.filled..state.filled + len]);
             source.advance(record);

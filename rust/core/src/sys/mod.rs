@@ -3,8 +3,11 @@
 
 pub mod fd;
 pub mod fork;
+#[cfg_attr(all(test, feature = "loom"), path = "../shm/models/futex.rs")]
 pub mod futex;
 pub mod memory;
+#[cfg_attr(all(test, feature = "loom"), path = "../shm/models/sync.rs")]
+pub(crate) mod sync;
 pub mod time;
 
 use std::io;
