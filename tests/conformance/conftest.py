@@ -4,7 +4,22 @@ from tests.support import world as worlds
 
 #: The near side's API: a module with `Endpoint`, `listen`, `connect` and `Selector`, whose calls block.
 #: Another face joins through an adapter of that shape. The far side always uses `burstwire` itself.
-FACES = {"sync": "burstwire"}
+FACES = {
+    "sync": "burstwire",
+    "asyncio": "tests.conformance.blocking_aio",
+    "uvloop": "tests.conformance.blocking_uvloop",
+}
+
+#: The faces of `burstwire.aio` run on one transport each, and on the others with --soak.
+_USUAL = {FACES["asyncio"]: "shm", FACES["uvloop"]: "udp"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        case = item.callspec.params if hasattr(item, "callspec") else {}
+        if case.get("world") in _USUAL and case["transport"] != _USUAL[case["world"]]:
+            item.add_marker(pytest.mark.soak)
 
 
 def pytest_generate_tests(metafunc):

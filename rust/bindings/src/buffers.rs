@@ -3,7 +3,7 @@
 
 use std::ffi::CStr;
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 
 use burstwire_core::Target;
 use burstwire_core::sys::memory::prefer_huge_pages;
@@ -58,6 +58,13 @@ impl<'py> View<'py> {
     }
 
     #[inline]
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: the export is this long. It is only ever copied from, so a thread that changes it
+        // meanwhile changes the message's content and no more, as with a socket.
+        unsafe { std::slice::from_raw_parts(self.start(), self.0.len as usize) }
+    }
+
+    #[inline]
     pub fn space(&mut self) -> &mut [MaybeUninit<u8>] {
         // SAFETY: the export is writable and this long. It is only ever copied into, so a thread that uses
         // the buffer meanwhile sees mixed content and no worse, as with a socket.
@@ -73,6 +80,49 @@ impl Drop for View<'_> {
     }
 }
 
+/// A `View` that outlasts one call from Python.
+pub struct Export(ManuallyDrop<View<'static>>);
+
+// SAFETY: the memory belongs to no thread, and the view touches Python only in `drop`, which attaches.
+unsafe impl Send for Export {}
+// SAFETY: as above.
+unsafe impl Sync for Export {}
+
+impl Export {
+    fn new(view: View<'_>) -> Self {
+        // SAFETY: the original is never dropped, so the export has one owner.
+        let buffer = unsafe { std::ptr::read(&ManuallyDrop::new(view).0) };
+        Self(ManuallyDrop::new(View(buffer, PhantomData)))
+    }
+
+    pub fn readable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        View::get(object, ffi::PyBUF_SIMPLE)
+            .or_else(|_| View::get(Message::gathered(object)?.as_any(), ffi::PyBUF_SIMPLE))
+            .map(Self::new)
+    }
+
+    pub fn writable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        View::writable(object).map(Self::new)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.0.bytes()
+    }
+
+    /// For a `writable` one only.
+    pub fn space(&mut self) -> &mut [MaybeUninit<u8>] {
+        assert_eq!(self.0.0.readonly, 0);
+        self.0.space()
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        // SAFETY: this is the only place that drops the view.
+        Python::attach(|_| unsafe { ManuallyDrop::drop(&mut self.0) });
+    }
+}
+
 /// The bytes of something to send.
 pub enum Message<'py> {
     Bytes(Bound<'py, PyBytes>),
@@ -82,14 +132,20 @@ pub enum Message<'py> {
 impl<'py> Message<'py> {
     #[inline]
     pub fn new(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        Self::in_place(object).map_or_else(|| Self::gathered(object).map(Self::Bytes), Ok)
+    }
+
+    /// `None` unless the object is one contiguous buffer.
+    #[inline]
+    pub fn in_place(object: &Bound<'py, PyAny>) -> Option<Self> {
         if let Ok(bytes) = object.cast_exact::<PyBytes>() {
-            return Ok(Self::Bytes(bytes.clone()));
+            return Some(Self::Bytes(bytes.clone()));
         }
-        View::get(object, ffi::PyBUF_SIMPLE).map(Self::View).or_else(|_| Self::gathered(object))
+        View::get(object, ffi::PyBUF_SIMPLE).map(Self::View).ok()
     }
 
     #[cold]
-    fn gathered(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+    fn gathered(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyBytes>> {
         // SAFETY: the thread is attached and the object is alive.
         if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
             let kind = object.get_type().name()?;
@@ -98,16 +154,14 @@ impl<'py> Message<'py> {
                 "a message must be a bytes-like object, not {kind}{hint}"
             )));
         }
-        Ok(Self::Bytes(PyMemoryView::from(object)?.call_method0("tobytes")?.cast_into()?))
+        Ok(PyMemoryView::from(object)?.call_method0("tobytes")?.cast_into()?)
     }
 
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         match self {
             Self::Bytes(bytes) => bytes.as_bytes(),
-            // SAFETY: the export is this long. It is only ever copied from, so a thread that changes it
-            // meanwhile changes the message's content and no more, as with a socket.
-            Self::View(view) => unsafe { std::slice::from_raw_parts(view.start(), view.0.len as usize) },
+            Self::View(view) => view.bytes(),
         }
     }
 }
@@ -141,6 +195,27 @@ impl<'py> Blank<'py> {
     /// For after all of `space` has been written.
     #[inline]
     pub fn filled(self) -> Bound<'py, PyAny> {
+        self.0
+    }
+
+    pub fn unbind(self) -> Unfilled {
+        Unfilled(self.0.unbind(), self.1)
+    }
+}
+
+/// A `Blank` that outlasts one call from Python.
+pub struct Unfilled(Py<PyAny>, usize);
+
+impl Unfilled {
+    pub fn space(&mut self, _attached: Python<'_>) -> &mut [MaybeUninit<u8>] {
+        // SAFETY: as in `Blank::space`.
+        unsafe {
+            std::slice::from_raw_parts_mut(ffi::PyBytes_AS_STRING(self.0.as_ptr()).cast_mut().cast(), self.1)
+        }
+    }
+
+    /// For after all of `space` has been written.
+    pub fn filled(self) -> Py<PyAny> {
         self.0
     }
 }

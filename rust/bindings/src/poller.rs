@@ -1,14 +1,16 @@
-//! What `burstwire.Selector` stands on.
+//! What `burstwire.Selector` and the waits of `burstwire.aio` stand on.
 
 use std::sync::Arc;
 
-use burstwire_core::poller::{self as core, Subject};
+use burstwire_core::poller::{self as core, Awaited, Subject};
 use burstwire_core::sys::fork::Local;
 use pyo3::prelude::*;
 
 use crate::blocking::{block, deadline};
 use crate::connection::Connection;
+use crate::device::os_error;
 use crate::errors::{own, to_exception};
+use crate::operation::Operation;
 
 const SUBJECT: &str = "selector";
 
@@ -35,13 +37,13 @@ enum Watched<'py> {
 }
 
 #[pyclass(frozen, module = "burstwire._core")]
-pub struct Poller(Local<core::Poller>);
+pub struct Poller(Local<Arc<core::Poller>>);
 
 #[pymethods]
 impl Poller {
     #[new]
     fn new() -> Self {
-        Self(Local::new(core::Poller::default()))
+        Self(Local::new(Arc::default()))
     }
 
     fn add(&self, py: Python<'_>, token: u64, watched: Watched<'_>) -> PyResult<()> {
@@ -65,5 +67,59 @@ impl Poller {
         if let Ok(poller) = self.0.get() {
             poller.close();
         }
+    }
+}
+
+/// The one descriptor of an event loop, and the watches of its waiting tasks.
+#[pyclass(frozen, module = "burstwire._core")]
+pub struct Reactor(Local<core::Reactor>);
+
+impl Reactor {
+    pub fn core(&self, py: Python<'_>) -> PyResult<&core::Reactor> {
+        own(py, &self.0, "event loop")
+    }
+}
+
+#[pymethods]
+impl Reactor {
+    #[new]
+    fn new() -> PyResult<Self> {
+        Ok(Self(Local::new(core::Reactor::new().map_err(os_error)?)))
+    }
+
+    fn fileno(&self, py: Python<'_>) -> PyResult<i32> {
+        Ok(self.core(py)?.descriptor())
+    }
+
+    fn acknowledge(&self, py: Python<'_>) -> PyResult<()> {
+        self.core(py).map(core::Reactor::acknowledge)
+    }
+
+    #[pyo3(signature = (awaited, /))]
+    fn watch(&self, awaited: &Bound<'_, PyAny>) -> PyResult<u64> {
+        let py = awaited.py();
+        let awaited = if let Ok(operation) = awaited.cast::<Operation>() {
+            operation.try_borrow()?.awaited(py)?
+        } else if let Ok(flag) = awaited.cast::<Flag>() {
+            Awaited::Flag(own(py, &flag.get().0, "listener")?.clone())
+        } else {
+            Awaited::Poller(own(py, &awaited.cast::<Poller>()?.get().0, SUBJECT)?.clone())
+        };
+        Ok(self.core(py)?.watch(awaited))
+    }
+
+    #[pyo3(signature = (token, /))]
+    fn forget(&self, token: u64) {
+        if let Ok(reactor) = self.0.get() {
+            reactor.forget(token);
+        }
+    }
+
+    fn poll(&self, py: Python<'_>) -> PyResult<Option<Vec<u64>>> {
+        self.core(py).map(core::Reactor::poll)
+    }
+
+    fn sweep(&self, py: Python<'_>) -> PyResult<()> {
+        self.core(py).map(core::Reactor::sweep)
     }
 }

@@ -1,11 +1,14 @@
 //! Waiting for any of many connections, at a cost that follows the ready ones.
 
+mod reactor;
+
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
+pub use self::reactor::{Awaited, Reactor};
 use crate::connection::Connection;
 use crate::endpoint::Endpoint;
 use crate::signal::{Observer, Signal};
@@ -98,16 +101,7 @@ struct State {
 impl State {
     fn count(&mut self, subject: &Subject, change: isize) {
         let Subject::Connection(connection) = subject else { return };
-        let (endpoint, shared_memory) = (&connection.endpoint, connection.is_shared_memory());
-        let sources = Arc::make_mut(&mut self.sources);
-        match sources
-            .iter_mut()
-            .find(|it| Arc::ptr_eq(&it.endpoint, endpoint) && it.shared_memory == shared_memory)
-        {
-            Some(source) => source.members = source.members.saturating_add_signed(change),
-            None => sources.push(Source { endpoint: endpoint.clone(), shared_memory, members: 1 }),
-        }
-        sources.retain(|source| source.members > 0);
+        Source::count(Arc::make_mut(&mut self.sources), Source::of(connection), change);
     }
 
     fn remove(&mut self, token: u64) {
@@ -206,6 +200,27 @@ impl Poller {
 }
 
 impl Source {
+    fn of(connection: &Connection) -> Self {
+        Self {
+            endpoint: connection.endpoint.clone(),
+            shared_memory: connection.is_shared_memory(),
+            members: 0,
+        }
+    }
+
+    /// Changes the number of members that `source` has in `all`, and returns it.
+    fn count(all: &mut Vec<Self>, source: Self, change: isize) -> usize {
+        let same = |it: &Self| {
+            Arc::ptr_eq(&it.endpoint, &source.endpoint) && it.shared_memory == source.shared_memory
+        };
+        let before = all.iter().position(same).map_or(0, |index| all.swap_remove(index).members);
+        let members = before.saturating_add_signed(change);
+        if members > 0 {
+            all.push(Self { members, ..source });
+        }
+        members
+    }
+
     fn drive(&self) {
         match &self.endpoint.shm {
             Some(host) if self.shared_memory => host.scan(),

@@ -1,0 +1,198 @@
+"""A connection whose calls are coroutines. Each tries a native shortcut first, and never suspends after it."""
+
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from burstwire import _core
+from burstwire._waiting import check_timeout
+from burstwire.aio._reactor import Turn, current, deadline_after
+from burstwire.errors import Closed, ConfigError, Timeout
+from burstwire.params import Limits
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+#: A close stops waiting for the peer's last word after a while, which no event announces.
+_CLOSE_RECHECK = 0.05
+
+
+class Connection:
+    """Reliable, ordered messages to and from one peer. The tasks of one event loop may share it."""
+
+    __slots__ = ("__weakref__", "_receiving", "_sending", "_steps", "_sync")
+
+    def __init__(self, sync: _core.Connection) -> None:
+        self._sync, self._steps = sync, _core.Stepper(sync)
+        self._sending, self._receiving = Turn(), Turn()
+
+    async def send(self, buf: "Buffer", *, timeout: float | None = None) -> None:
+        """Send one message. If this raises or is cancelled, nothing is delivered."""
+        if timeout is not None:
+            check_timeout(timeout)
+        if self._sending.taken or not self._steps.try_send(buf):
+            await self._run(self._sending, self._steps.sending([buf]), timeout)
+
+    async def send_parts(self, bufs: Iterable["Buffer"], *, timeout: float | None = None) -> None:
+        """Send several buffers as one message."""
+        if timeout is not None:
+            check_timeout(timeout)
+        parts = list(bufs)
+        if self._sending.taken or not self._steps.try_send_parts(parts):
+            await self._run(self._sending, self._steps.sending(parts), timeout)
+
+    async def send_many(self, bufs: Iterable["Buffer"], *, timeout: float | None = None) -> None:
+        """Send each buffer as a message. Any exception's `sent`, a cancellation's too, says how many went."""
+        steps, sent = self._steps, 0
+        try:
+            deadline = deadline_after(timeout)
+            if not await self._sending.take(deadline):
+                raise self._timeout()
+            try:
+                if isinstance(bufs, list | tuple):
+                    while sent < len(bufs):
+                        if not (count := steps.try_send_many(bufs, sent)):
+                            await current().finish(steps.sending([bufs[sent]]), deadline)
+                        sent += count or 1
+                else:
+                    # Any other iterable may reuse its buffer from one item to the next.
+                    for buf in bufs:
+                        if not steps.try_send(buf):
+                            await current().finish(steps.sending([buf]), deadline)
+                        sent += 1
+            finally:
+                self._sending.release()
+        except BaseException as error:
+            vars(error)["sent"] = sent
+            raise
+
+    async def flush(self, *, timeout: float | None = None) -> None:
+        """Wait until the peer's library holds everything sent so far."""
+        deadline = deadline_after(timeout)
+        await current().finish(self._steps.flushing(), deadline)
+
+    async def recv(self, *, timeout: float | None = None) -> bytes:
+        """Receive the next message. If this raises or is cancelled, nothing is lost."""
+        if timeout is not None:
+            check_timeout(timeout)
+        if self._receiving.taken or (message := self._steps.try_recv()) is None:
+            received: bytes = await self._run(self._receiving, self._steps.receiving(), timeout)
+            return received
+        return message
+
+    async def recv_into(self, buf: "Buffer", *, timeout: float | None = None) -> int:
+        """Receive the next message into the start of a writable buffer, and return its length."""
+        if timeout is not None:
+            check_timeout(timeout)
+        if self._receiving.taken or (size := self._steps.try_recv_into(buf)) is None:
+            return int(await self._run(self._receiving, self._steps.receiving_into(buf), timeout))
+        return size
+
+    async def recv_many(self, limit: int, *, timeout: float | None = None) -> list[bytes]:
+        """Wait for one message, and return it with those that are ready after it, up to `limit` in all."""
+        if not isinstance(limit, int):
+            raise TypeError(f"limit must be an int, not {type(limit).__name__}")
+        if limit < 1:
+            raise ConfigError(f"limit={limit} is not valid: use at least 1")
+        more = min(limit - 1, 1 << 30)
+        return [await self.recv(timeout=timeout), *self._steps.recv_ready(more)]
+
+    async def next_size(self, *, timeout: float | None = None) -> int:
+        """Wait for the next message to begin, and return its length. The message stays queued."""
+        if timeout is not None:
+            check_timeout(timeout)
+        if self._receiving.taken or (size := self._steps.try_next_size()) is None:
+            return int(await self._run(self._receiving, self._steps.measuring(), timeout))
+        return size
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if not self._receiving.taken and (message := self._steps.try_recv()) is not None:
+            return message
+        try:
+            return await self.recv()
+        except Closed:
+            raise StopAsyncIteration from None
+
+    async def _run(self, turn: Turn, operation: _core.Operation, timeout: float | None) -> Any:
+        try:
+            deadline = deadline_after(timeout)
+            if not await turn.take(deadline):
+                raise self._timeout()
+        except BaseException:
+            operation.cancel()
+            raise
+        try:
+            return await current().finish(operation, deadline)
+        finally:
+            turn.release()
+
+    def _timeout(self) -> Timeout:
+        return Timeout(f"connection to {self.peer}: timed out")
+
+    def shutdown(self) -> None:
+        """End sending. The peer reads what was sent and then gets `Closed`; receiving goes on."""
+        self._sync.shutdown()
+
+    async def close(self, *, timeout: float | None = None) -> None:
+        """Close, waiting until the peer's library holds what was sent. If cancelled, delivery goes on."""
+        deadline = deadline_after(timeout)
+        if operation := self._steps.closing():
+            await current().finish(operation, deadline, _CLOSE_RECHECK)
+
+    def _close_in_background(self) -> None:
+        if operation := self._steps.closing():
+            operation.cancel()
+
+    def _has_ended(self) -> bool:
+        """Whether a receive would raise at once. A task that is receiving will find out by itself."""
+        return not self._receiving.taken and self._steps.has_ended()
+
+    def abort(self) -> None:
+        """Close at once, discarding what has not left yet. The peer gets `PeerLost`."""
+        self._sync.abort()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, value: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            await self.close()
+        else:
+            self.abort()
+
+    @property
+    def transport(self) -> str:
+        """One of "shm", "udp" and "verbs"."""
+        return self._sync.transport
+
+    @property
+    def mtu(self) -> int | None:
+        """The size of the datagrams in use, or None on shared memory."""
+        return self._sync.mtu
+
+    @property
+    def peer(self) -> str:
+        """The address of the peer's endpoint."""
+        return self._sync.peer
+
+    @property
+    def private_data(self) -> bytes:
+        """What the peer sent with its half of the handshake."""
+        return self._sync.private_data
+
+    @property
+    def limits(self) -> Limits:
+        """Each parameter in force on this connection, as an attribute."""
+        return self._sync.limits
+
+    def stats(self) -> dict[str, Any]:
+        """Counters by name, and under "passed_over" why each better transport was not taken."""
+        return self._sync.stats()
+
+    def __repr__(self) -> str:
+        return repr(self._sync).replace("burstwire.", "burstwire.aio.", 1)

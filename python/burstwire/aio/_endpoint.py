@@ -1,0 +1,264 @@
+"""Endpoints, listeners and connecting."""
+
+import asyncio
+import errno
+import inspect
+import ipaddress
+import math
+import time
+from collections.abc import Callable, Generator
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+import burstwire
+from burstwire import _core, _shared
+from burstwire._dial import Attempt, Target
+from burstwire._runtime import Options, Runtime, Transport
+from burstwire.address import Address, parse, resolve
+from burstwire.aio._connection import Connection
+from burstwire.aio._opening import opening
+from burstwire.aio._reactor import current, deadline_after
+from burstwire.endpoint import Secret
+from burstwire.errors import BindError, ConfigError, InvalidState, Timeout
+from burstwire.listener import OnRequest
+from burstwire.params import Limits
+
+T = TypeVar("T")
+
+#: Seconds between looks at an endpoint that is closing.
+_SETTLE_RECHECK = 0.002
+
+
+class Listener:
+    """Comes from `aio.listen` or `Endpoint.listen`. `async for` gives its connections until it is closed."""
+
+    def __init__(self, sync: burstwire.Listener) -> None:
+        self._sync = sync
+
+    @property
+    def address(self) -> str:
+        """What `connect` takes. For a wildcard that means this host; other hosts put its name in."""
+        return self._sync.address
+
+    @opening
+    async def accept(self, *, timeout: float | None = None) -> Connection:
+        """Take the next connection. If this is cancelled, none is lost."""
+        if connection := await current().until(self._sync._backlog.flag, self._take, deadline_after(timeout)):
+            return Connection(connection)
+        raise Timeout(f"listener on {self.address}: timed out")
+
+    def _take(self) -> _core.Connection | None:
+        try:
+            return self._sync.accept(timeout=0)
+        except Timeout:
+            return None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Connection:
+        try:
+            return await self.accept()
+        except InvalidState:
+            if self._sync._backlog.closed:
+                raise StopAsyncIteration from None
+            raise
+
+    async def close(self) -> None:
+        """Stop listening, and abort the connections that were never accepted. The others stay open."""
+        self._sync.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, value: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return repr(self._sync).replace("burstwire.", "burstwire.aio.", 1)
+
+
+class Endpoint:
+    """One UDP port, for any number of listeners and connections.
+
+    On an IP address it is open at once. On a host name it opens with `await` or `async with`.
+    """
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:0",
+        *,
+        secret: Secret = None,
+        allow_anonymous: bool = False,
+        transport: Transport = "auto",
+        **params: Any,
+    ) -> None:
+        def open_on(address: str) -> burstwire.Endpoint:
+            return burstwire.Endpoint(
+                address, secret=secret, allow_anonymous=allow_anonymous, transport=transport, **params
+            )
+
+        self._asked, self._open_on = address, open_on
+        self._opened = None if _is_name(parse(address)) else open_on(address)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    @property
+    def _sync(self) -> burstwire.Endpoint:
+        if self._opened is None:
+            raise InvalidState(f"the endpoint on {self._asked} has a name to look up: `await` it first")
+        return self._opened
+
+    @property
+    def address(self) -> str:
+        """The bound address, with the real port."""
+        return self._sync.address
+
+    @property
+    def limits(self) -> Limits:
+        """Each parameter in force, as an attribute."""
+        return self._sync.limits
+
+    @opening
+    async def listen(self, service: int = 0, *, on_request: OnRequest | None = None) -> Listener:
+        """Take connections for a service. `on_request` is a plain function, run on the library's thread."""
+        return Listener(self._sync.listen(service, on_request=_plain(on_request)))
+
+    @opening
+    async def connect(
+        self, address: str, *, private_data: bytes = b"", timeout: float | None = None
+    ) -> Connection:
+        """Connect to a listener. With no timeout it gives up when its retries run out."""
+        runtime, deadline = self._sync._runtime, deadline_after(timeout)
+        return await _dial(runtime, await _find(address, private_data, deadline), deadline)
+
+    def stats(self) -> dict[str, int]:
+        """Counters by name."""
+        return self._sync.stats()
+
+    async def close(self, *, timeout: float | None = None) -> None:
+        """Close every listener and connection, waiting until the peers' libraries hold what was sent."""
+        deadline = deadline_after(timeout)
+        if self._opened is None:
+            return
+        runtime = self._opened._runtime
+        if runtime.core.inherited or not runtime.begin_close():
+            return
+        try:
+            while not runtime.core.is_settled() and time.monotonic() < deadline:
+                await asyncio.sleep(_SETTLE_RECHECK)
+        except BaseException:
+            runtime.finish_close(None, drain=False)
+            raise
+        runtime.finish_close(0)
+
+    async def __aenter__(self) -> Self:
+        if self._opened is None:
+            self._opened = await _bind(self._asked, lambda address: self._opened or self._open_on(address))
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, value: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            await self.close()
+        else:
+            self._sync._runtime.abort()
+
+    def __repr__(self) -> str:
+        if self._opened is None:
+            return f"<burstwire.aio.Endpoint on {self._asked}, not open>"
+        return repr(self._opened).replace("burstwire.", "burstwire.aio.", 1)
+
+
+@opening
+async def listen(
+    address: str,
+    *,
+    service: int = 0,
+    on_request: OnRequest | None = None,
+    secret: Secret = None,
+    allow_anonymous: bool = False,
+    transport: Transport = "auto",
+    **params: Any,
+) -> Listener:
+    """Listen on an endpoint that closes by itself after the listener and its connections."""
+    params |= {"secret": secret, "allow_anonymous": allow_anonymous, "transport": transport}
+    params |= {"service": service, "on_request": _plain(on_request)}
+    return Listener(await _bind(address, lambda address: burstwire.listen(address, **params)))
+
+
+@opening
+async def connect(
+    address: str,
+    *,
+    private_data: bytes = b"",
+    timeout: float | None = None,
+    secret: Secret = None,
+    allow_anonymous: bool = False,
+    transport: Transport = "auto",
+    **params: Any,
+) -> Connection:
+    """Connect to a listener. Calls with equal options share one endpoint, which can reach any host."""
+    deadline, options = deadline_after(timeout), Options.read(secret, allow_anonymous, transport, params)
+    target = await _find(address, private_data, deadline)
+    with _shared.for_connect(options) as runtime:
+        return await _dial(runtime, target, deadline)
+
+
+def _plain(on_request: OnRequest | None) -> OnRequest | None:
+    if inspect.iscoroutinefunction(on_request):
+        raise ConfigError(
+            "on_request must be a plain function, because it runs on the library's thread; "
+            "for a check that has to wait, accept the connection and read its private_data"
+        )
+    return on_request
+
+
+def _is_name(where: Address) -> bool:
+    try:
+        ipaddress.ip_address(where.host)
+    except ValueError:
+        return where.host not in ("", "*")
+    return False
+
+
+async def _bind(address: str, open_on: Callable[[str], T]) -> T:
+    """Only the look-up runs on another thread, so that a cancellation leaves nothing open."""
+    if not _is_name(where := parse(address)):
+        return open_on(address)
+    found = await asyncio.to_thread(resolve, where, bind=True)
+    *preferred, last = (str(where._replace(host=f"{ip}%{scope}" if scope else ip)) for ip, _, scope in found)
+    for candidate in preferred:
+        try:
+            return open_on(candidate)
+        except BindError as error:
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                raise
+    return open_on(last)
+
+
+async def _find(address: str, private_data: bytes, deadline: float) -> Target:
+    if not _is_name(where := parse(address)):
+        return Target.resolve(address, private_data)
+    try:
+        async with asyncio.timeout(None if deadline == math.inf else deadline - time.monotonic()):
+            return await asyncio.to_thread(Target.resolve, address, private_data)
+    except TimeoutError:
+        raise Timeout(f"cannot connect to {where}: timed out looking up {where.host!r}") from None
+
+
+async def _dial(runtime: Runtime, target: Target, deadline: float) -> Connection:
+    done = _core.Flag()
+    attempt = Attempt(runtime, target, lambda: done.set(True))
+    try:
+        attempt.start()
+        await current().until(done, lambda: attempt.result is not None, deadline)
+        return Connection(attempt.take())
+    except BaseException:
+        if not runtime.core.inherited:
+            attempt.withdraw()
+        raise

@@ -1,0 +1,216 @@
+"""How tasks wait: on one descriptor per event loop, and in turn."""
+
+import asyncio
+import contextvars
+import math
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sized
+from typing import Any, TypeVar
+
+from burstwire import _core
+from burstwire._waiting import check_timeout
+
+T = TypeVar("T")
+
+#: Seconds between looks at the waits whose wake-up another peer could have cleared.
+_SWEEP = 5.0
+
+_DONE, _BLOCKED = _core.Progress.DONE, _core.Progress.BLOCKED
+_PAUSED_IN_GRACE = _core.Progress.PAUSED_IN_GRACE
+
+# A loop keeps its reactor alive, as a reader, until it closes. The reactor keeps the loop's id from reuse.
+_reactors: "weakref.WeakValueDictionary[int, Reactor]" = weakref.WeakValueDictionary()
+
+
+def deadline_after(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    check_timeout(timeout)
+    return time.monotonic() + timeout
+
+
+def current() -> "Reactor":
+    loop = asyncio.get_running_loop()
+    if (reactor := _reactors.get(id(loop))) is None:
+        reactor = _reactors[id(loop)] = Reactor(loop)
+    return reactor
+
+
+def _wake(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+async def _suspend(future: "asyncio.Future[None]", deadline: float) -> None:
+    """Until the future is woken or the deadline is near: a loop's timers may be coarse."""
+    if deadline == math.inf:
+        return await future
+    timer = future.get_loop().call_later(deadline - time.monotonic(), _wake, future)
+    try:
+        await future
+    finally:
+        timer.cancel()
+
+
+class Reactor:
+    """Its callbacks only wake tasks. Bytes move in a task's own step, where no cancellation can intervene."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._core = loop, _core.Reactor()
+        self._waiters: dict[int, asyncio.Future[None]] = {}
+        self._polling = self._sweeping = self._probing = False
+        # The callbacks outlive the task that starts them, and must not keep its context.
+        self._context = contextvars.Context()
+        self._context.run(loop.add_reader, self._core.fileno(), self._on_readable)
+        # Only asyncio's own loops show their queue. On others, our own tasks are all that we know of.
+        self._runnable: Sized = getattr(loop, "_ready", ())
+        self._resuming = 0
+
+    def must_yield(self) -> bool:
+        """Whether the loop has not turned for a whole slice. If so, the caller awaits `pause`."""
+        if not _core.slice_is_spent():
+            return False
+        if self._probing:
+            return True
+        # The task may have been suspended elsewhere for most of that time. The next slice will tell.
+        self._probing = True
+        self._loop.call_soon(self._end_probe, context=self._context)
+        _core.begin_slice()
+        return False
+
+    def _end_probe(self) -> None:
+        self._probing = False
+
+    async def pause(self) -> None:
+        await asyncio.sleep(0)
+        _core.begin_slice()
+
+    async def finish(self, operation: _core.Operation, deadline: float, recheck: float = math.inf) -> Any:
+        """Run an operation to its end, looking at it at least every `recheck` seconds."""
+        core = self._core
+        try:
+            if self.must_yield():
+                await self.pause()
+            while True:
+                may_wait = time.monotonic() < deadline
+                progress = operation.advance(True, core if may_wait and self._is_idle() else None)
+                if progress == _BLOCKED and may_wait:
+                    token = core.watch(operation)
+                    try:
+                        if (progress := operation.advance(False, None)) == _BLOCKED:
+                            await self._wait(token, min(deadline, time.monotonic() + recheck))
+                            continue
+                    finally:
+                        core.forget(token)
+                        self._keep_polling()
+                if progress == _DONE:
+                    return operation.result
+                if progress != _PAUSED_IN_GRACE and not may_wait:
+                    return operation.expire()
+                await self.pause()
+        finally:
+            operation.cancel()
+
+    async def until(
+        self, awaited: _core.Flag | _core.Poller, attempt: Callable[[], T | None], deadline: float
+    ) -> T | None:
+        """The first true result of `attempt`, which is tried whenever `awaited` changes."""
+        if self.must_yield():
+            await self.pause()
+        while not (result := attempt()) and time.monotonic() < deadline:
+            token = self._core.watch(awaited)
+            try:
+                if result := attempt():
+                    break
+                await self._wait(token, deadline)
+            finally:
+                self._core.forget(token)
+                self._keep_polling()
+        return result
+
+    def _is_idle(self) -> bool:
+        return not self._resuming and len(self._runnable) <= self._polling + self._probing
+
+    async def _wait(self, token: int, deadline: float) -> None:
+        future = self._waiters[token] = self._loop.create_future()
+        self._keep_polling()
+        if not self._sweeping:
+            self._schedule_sweep()
+        try:
+            await _suspend(future, deadline)
+        finally:
+            if self._waiters.pop(token, None) is None:
+                self._resuming -= 1
+        _core.begin_slice()
+
+    def _keep_polling(self) -> None:
+        """Every `watch` takes the endpoints back from their threads, and only `poll` returns them."""
+        if self._waiters and not self._polling and not self._loop.is_closed():
+            self._polling = True
+            self._loop.call_soon(self._poll, context=self._context)
+
+    def _poll(self) -> None:
+        self._polling = False
+        if (tokens := self._core.poll()) is None:
+            return
+        for token in tokens:
+            if (future := self._waiters.pop(token, None)) is not None:
+                self._resuming += 1
+                _wake(future)
+        self._keep_polling()
+
+    def _on_readable(self) -> None:
+        self._core.acknowledge()
+        if not self._polling:
+            self._poll()
+
+    def _schedule_sweep(self) -> None:
+        self._sweeping = bool(self._waiters)
+        if self._sweeping:
+            self._loop.call_later(_SWEEP, self._sweep, context=self._context)
+
+    def _sweep(self) -> None:
+        self._core.sweep()
+        self._schedule_sweep()
+
+
+class Turn:
+    """One direction of a connection, which tasks get in the order that they ask. It belongs to no loop."""
+
+    __slots__ = ("_queue", "taken")
+
+    def __init__(self) -> None:
+        self.taken = False
+        self._queue: deque[asyncio.Future[None]] | None = None
+
+    async def take(self, deadline: float) -> bool:
+        if not self.taken:
+            self.taken = True
+            return True
+        if (left := deadline - time.monotonic()) <= 0:
+            return False
+        if self._queue is None:
+            self._queue = deque()
+        future = asyncio.get_running_loop().create_future()
+        self._queue.append(future)
+        try:
+            while not future.done() and left > 0:
+                await asyncio.wait([future], timeout=None if left == math.inf else left)
+                left = deadline - time.monotonic()
+        except BaseException:
+            if future.done():
+                self.release()
+            raise
+        finally:
+            if not future.done() and future in self._queue:
+                self._queue.remove(future)
+        return future.done()
+
+    def release(self) -> None:
+        while self._queue:
+            future = self._queue.popleft()
+            if not future.get_loop().is_closed():
+                return future.set_result(None)
+        self.taken = False
