@@ -222,7 +222,7 @@ def _is_name(where: Address) -> bool:
     try:
         ipaddress.ip_address(where.host)
     except ValueError:
-        return where.host not in ("", "*")
+        return where.host not in ("", "*") and ":" not in where.host
     return False
 
 

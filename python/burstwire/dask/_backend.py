@@ -1,0 +1,169 @@
+"""Listening, connecting and addresses, as Dask expects them."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import dask.config
+from distributed.comm.addressing import get_address_host, parse_host_port, unparse_host_port
+from distributed.comm.core import BaseListener, CommClosedError, Connector, FatalCommClosedError
+from distributed.comm.registry import Backend
+from distributed.comm.utils import ensure_concrete_host
+from distributed.utils import ensure_ip, get_ip
+
+from burstwire import aio
+from burstwire.address import is_wildcard, parse
+from burstwire.dask._comm import BurstwireComm
+from burstwire.errors import AuthError, ConfigError
+
+PREFIX = "burstwire://"
+CONFIG = "distributed.comm.burstwire"
+
+_log = logging.getLogger("burstwire")
+
+# A loop holds its tasks weakly, and a handler must outlive its listener.
+_tasks: set["asyncio.Task[None]"] = set()
+
+
+def _options() -> dict[str, Any]:
+    return {name.replace("-", "_"): value for name, value in (dask.config.get(CONFIG, None) or {}).items()}
+
+
+def _refuse_encryption(location: str, connection_args: dict[str, Any]) -> None:
+    if connection_args.get("require_encryption"):
+        raise ConfigError(
+            f"Dask's configuration requires encryption, which {PREFIX}{location} does not give; use tls://"
+        )
+
+
+def _facing(conn: aio.Connection, port: int) -> str:
+    """This host's address on the way to the peer."""
+    return PREFIX + unparse_host_port(get_ip(parse(conn.peer).host), port)
+
+
+class BurstwireConnector(Connector):
+    async def connect(self, address: str, deserialize: bool = True, **connection_args: Any) -> BurstwireComm:
+        _refuse_encryption(address, connection_args)
+        try:
+            conn = await aio.connect(address, **_options())
+        except AuthError as error:
+            raise FatalCommClosedError(str(error)) from error
+        except ConnectionError as error:
+            raise CommClosedError(str(error)) from error
+        # All outgoing comms share one port, so it would tell none of them apart.
+        return BurstwireComm(conn, _facing(conn, 0), PREFIX + address, deserialize)
+
+
+class BurstwireListener(BaseListener):
+    prefix = PREFIX
+
+    def __init__(
+        self,
+        address: str,
+        comm_handler: Callable[[BurstwireComm], object],
+        deserialize: bool = True,
+        allow_offload: bool = True,
+        default_host: str | None = None,
+        default_port: int = 0,
+        **connection_args: Any,
+    ) -> None:
+        super().__init__()
+        _refuse_encryption(address, connection_args)
+        self._host, self._port = parse_host_port(address, default_port)
+        self._handler, self._default_host = comm_handler, default_host
+        self._deserialize, self._allow_offload = deserialize, allow_offload
+        self._listening: tuple[aio.Listener, asyncio.Task[None]] | None = None
+
+    async def start(self) -> None:
+        try:
+            listener = await aio.listen(unparse_host_port(self._host, self._port), **_options())
+        except ConfigError as error:
+            error.add_note(f"Dask takes burstwire's options from its configuration, as in {CONFIG}.secret")
+            raise
+        host, self._port, _ = parse(listener.address)
+        # An empty host takes both families, and Dask knows it by IPv4's name.
+        self._host = host if self._host else "0.0.0.0"
+        self._listening = listener, self._spawn(self._accept(listener))
+
+    def stop(self) -> None:
+        if self._listening:
+            (listener, accepting), self._listening = self._listening, None
+            listener._sync.close()
+            if not accepting.get_loop().is_closed():
+                accepting.cancel()
+
+    @staticmethod
+    def _spawn(coroutine: Any) -> "asyncio.Task[None]":
+        task: asyncio.Task[None] = asyncio.create_task(coroutine)
+        _tasks.add(task)
+        task.add_done_callback(_tasks.discard)
+        return task
+
+    async def _accept(self, listener: aio.Listener) -> None:
+        async for conn in listener:
+            self._spawn(self._serve(conn))
+
+    async def _serve(self, conn: aio.Connection) -> None:
+        # A comm that began its handshake after `stop` would be left waiting for ever.
+        if not self._listening:
+            return conn.abort()
+        local = _facing(conn, self._port) if is_wildcard(self._host) else self.listen_address
+        comm = BurstwireComm(conn, local, PREFIX + conn.peer, self._deserialize)
+        comm.allow_offload = self._allow_offload
+        try:
+            await self.on_connection(comm)
+        except CommClosedError:
+            return _log.info("the comm from %s closed before Dask's handshake was complete", conn.peer)
+        try:
+            if inspect.isawaitable(handling := self._handler(comm)):
+                await handling
+        except Exception:
+            _log.exception("Dask's handler failed on %r", comm)
+            comm.abort()
+
+    def get_host_port(self) -> tuple[str, int]:
+        return self._host, self._port
+
+    @property
+    def listen_address(self) -> str:
+        return PREFIX + unparse_host_port(self._host, self._port)
+
+    @property
+    def contact_address(self) -> str:
+        host = ensure_concrete_host(self._host, self._default_host or self._facing_scheduler())
+        return PREFIX + unparse_host_port(host, self._port)
+
+    def _facing_scheduler(self) -> str | None:
+        """A worker passes this as `default_host` to TCP's and TLS's listeners only."""
+        scheduler = getattr(getattr(self._handler, "__self__", None), "scheduler", None)
+        address = getattr(scheduler, "address", None)
+        return get_ip(get_address_host(address)) if address and is_wildcard(self._host) else None
+
+
+class BurstwireBackend(Backend):
+    def get_connector(self) -> BurstwireConnector:
+        return BurstwireConnector()
+
+    def get_listener(
+        self,
+        loc: str,
+        handle_comm: Callable[[BurstwireComm], object],
+        deserialize: bool,
+        **connection_args: Any,
+    ) -> BurstwireListener:
+        return BurstwireListener(loc, handle_comm, deserialize, **connection_args)
+
+    def get_address_host(self, loc: str) -> str:
+        return parse_host_port(loc)[0]
+
+    def get_address_host_port(self, loc: str) -> tuple[str, int]:
+        return parse_host_port(loc)
+
+    def resolve_address(self, loc: str) -> str:
+        host, port = parse_host_port(loc)
+        return unparse_host_port(ensure_ip(host), port)
+
+    def get_local_address_for(self, loc: str) -> str:
+        return unparse_host_port(get_ip(ensure_ip(parse_host_port(loc)[0])), None)
