@@ -1,4 +1,4 @@
-"""A connection whose calls are coroutines. Each tries a native shortcut first, and never suspends after it."""
+"""A connection whose calls are coroutines. Each tries a native shortcut before it makes an operation."""
 
 from collections.abc import Iterable
 from types import TracebackType

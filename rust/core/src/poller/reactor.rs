@@ -167,15 +167,18 @@ impl Reactor {
         state.delegate(false);
     }
 
-    /// The watches that have fired. With none, `None` says that the descriptor will tell of the next.
+    /// The watches that have fired, if any. `None` says to stop polling: the descriptor will tell of the next.
     pub fn poll(&self) -> Option<Vec<u64>> {
         let mut state = lock(&self.state);
-        self.wake_up(&mut state);
-        state.sources.iter().for_each(Source::drive);
-        let (tokens, now) = (std::mem::take(&mut *lock(&self.inbox.tokens)), now());
+        let (delegated, now) = (state.delegated, now());
+        let wanted = now < state.poll_until && !state.sources.is_empty();
         // The spin offers the core, which the peer may be waiting for.
-        if !tokens.is_empty() || (now < state.poll_until && !state.sources.is_empty() && spin(now, NEVER)) {
-            return Some(tokens);
+        if !self.inbox.is_empty() || (wanted && spin(now, NEVER)) {
+            self.wake_up(&mut state);
+            if !delegated {
+                state.sources.iter().for_each(Source::drive);
+            }
+            return Some(std::mem::take(&mut *lock(&self.inbox.tokens)));
         }
         state.delegate(true);
         self.inbox.asleep.store(true, SeqCst);

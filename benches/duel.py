@@ -1,0 +1,86 @@
+"""Runs burstwire and one rival in turn, round after round, and compares their medians."""
+
+import argparse
+import contextlib
+import json
+import secrets
+import statistics
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from benches.compare import launch, report
+from tests.support import netns
+from tests.support.peer import Process
+
+OURS = "burstwire"
+ENVIRONMENT = {"BURSTWIRE_SECRET": secrets.token_hex()}
+
+
+class Row(NamedTuple):
+    name: str
+    unit: str
+    lower_is_better: bool
+
+
+class Duel:
+    def __init__(self, description, rival):
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("--rounds", type=int, default=5, help="fresh processes for each (default: 5)")
+        parser.add_argument("--seconds", type=float, default=0.5, help="of one measurement (default: 0.5)")
+        parser.add_argument("--only", default="", metavar="TEXT", help="the settings with this in their name")
+        parser.add_argument("--json", action="store_true", help="print the samples instead of a table")
+        self.options = parser.parse_args()
+        self._rival, self._results, self._busy = rival, [], []
+        if launch.no_namespaces():
+            netns.restart_in_user_namespace()
+
+    def run(self, setting, link, measure, targets):
+        """`measure(library, places)` gives a value for each row. `targets` has each row's ratio, or None."""
+        if self.options.only not in setting:
+            return
+        samples = {OURS: [], self._rival: []}
+        with launch.LINKS[link]() as places:
+            for number in range(self.options.rounds):
+                self._busy.append(report.busy_cores())
+                for library in sorted(samples, reverse=number % 2):
+                    samples[library].append(measure(library, places))
+        for row, target in targets.items():
+            values = {library: [sample[row] for sample in runs] for library, runs in samples.items()}
+            ours, theirs = map(statistics.median, values.values())
+            ratio = theirs / ours if row.lower_is_better else ours / theirs
+            self._results.append(
+                {"row": f"{setting}, {row.name}", "unit": row.unit, "samples": values}
+                | {"ratio": ratio, "target": target}
+            )
+
+    def show(self):
+        busy = statistics.median(self._busy or [0])
+        if self.options.json:
+            return print(
+                json.dumps({"rows": self._results, "busy_cores": busy, "machine": report.machine([])})
+            )
+        table = Table("row", "unit", OURS, self._rival, "ratio", "target", box=box.SIMPLE_HEAD)
+        for result in self._results:
+            ratio, target = result["ratio"], result["target"]
+            figures = [
+                f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
+                for values in result["samples"].values()
+            ]
+            verdict = f"{target:g}x: {'met' if ratio >= target else 'MISSED'}" if target else ""
+            table.add_row(result["row"], result["unit"], *figures, f"{ratio:.2f}x", verdict)
+        console = Console(highlight=False, width=130)
+        console.print(table)
+        console.print(f"Medians and ranges of {self.options.rounds} rounds. A ratio above 1 favours {OURS}.")
+        if busy >= 0.5:
+            console.print(f"Other programs kept {busy:.1f} cores busy: do not trust these figures.")
+
+
+@contextlib.contextmanager
+def processes(places):
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(Process(place.command(), env=ENVIRONMENT, patience=300)) for place in places
+        ]

@@ -1,0 +1,1 @@
+"""What `burstwire.aio` and the Dask backend promise beyond the conformance suite."""
