@@ -98,6 +98,17 @@ def test_the_dask_example(isolated):
     assert "burstwire://127.0.0.1" in done.stdout
 
 
+def test_a_program_that_leaves_its_cluster_open_ends_quietly(isolated):
+    program = """if True:
+        from distributed import Client, LocalCluster
+        cluster = LocalCluster(protocol="burstwire", n_workers=1, processes=False, dashboard_address=None)
+        client = Client(cluster)
+        print(client.submit(sum, [1, 2]).result())
+    """
+    done = subprocess.run(isolated.command(sys.executable, "-c", program), capture_output=True, timeout=110)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"3\n", b"")
+
+
 def test_the_asyncio_example():
     command = [sys.executable, "-X", "dev", ROOT / "examples/asyncio_service.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=110)

@@ -153,7 +153,7 @@ class Reactor:
 
     def _poll(self) -> None:
         self._polling = False
-        if (tokens := self._core.poll()) is None:
+        if (tokens := self._core.poll(self._is_idle())) is None:
             return
         for token in tokens:
             if (future := self._waiters.pop(token, None)) is not None:

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import dask.config
@@ -16,6 +16,7 @@ from distributed.utils import ensure_ip, get_ip
 from burstwire import aio
 from burstwire.address import is_wildcard, parse
 from burstwire.dask._comm import BurstwireComm
+from burstwire.dask._ending import let_dask_close_first, quiet_at_exit
 from burstwire.errors import AuthError, ConfigError
 
 PREFIX = "burstwire://"
@@ -44,6 +45,7 @@ def _facing(conn: aio.Connection, port: int) -> str:
 
 
 class BurstwireConnector(Connector):
+    @quiet_at_exit
     async def connect(self, address: str, deserialize: bool = True, **connection_args: Any) -> BurstwireComm:
         _refuse_encryption(address, connection_args)
         try:
@@ -95,12 +97,13 @@ class BurstwireListener(BaseListener):
                 accepting.cancel()
 
     @staticmethod
-    def _spawn(coroutine: Any) -> "asyncio.Task[None]":
+    def _spawn(coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task: asyncio.Task[None] = asyncio.create_task(coroutine)
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)
         return task
 
+    @quiet_at_exit
     async def _accept(self, listener: aio.Listener) -> None:
         async for conn in listener:
             self._spawn(self._serve(conn))
@@ -139,10 +142,17 @@ class BurstwireListener(BaseListener):
         """A worker passes this as `default_host` to TCP's and TLS's listeners only."""
         scheduler = getattr(getattr(self._handler, "__self__", None), "scheduler", None)
         address = getattr(scheduler, "address", None)
-        return get_ip(get_address_host(address)) if address and is_wildcard(self._host) else None
+        return (
+            get_ip(get_address_host(address))
+            if isinstance(address, str) and is_wildcard(self._host)
+            else None
+        )
 
 
 class BurstwireBackend(Backend):
+    def __init__(self) -> None:
+        let_dask_close_first()
+
     def get_connector(self) -> BurstwireConnector:
         return BurstwireConnector()
 

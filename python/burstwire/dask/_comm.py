@@ -9,6 +9,7 @@ from distributed.protocol.utils import BIG_BYTES_SHARD_SIZE
 
 from burstwire import aio
 from burstwire.dask import _frames
+from burstwire.dask._ending import quiet_at_exit
 from burstwire.errors import Error, MessageTooLarge
 
 
@@ -41,6 +42,7 @@ class BurstwireComm(Comm):
     def extra_info(self) -> dict[str, str]:
         return {"transport": self._conn.transport}
 
+    @quiet_at_exit
     async def read(self, deserializers: Any = None) -> Any:
         try:
             frames = await _frames.receive(self._conn)
@@ -54,6 +56,7 @@ class BurstwireComm(Comm):
         except EOFError as error:
             raise self._failed(error) from error
 
+    @quiet_at_exit
     async def write(self, msg: Any, serializers: Any = None, on_error: str | None = "message") -> int:
         if self._closed:
             raise CommClosedError(f"in {self!r}: the comm is closed")

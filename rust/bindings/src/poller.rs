@@ -115,8 +115,9 @@ impl Reactor {
         }
     }
 
-    fn poll(&self, py: Python<'_>) -> PyResult<Option<Vec<u64>>> {
-        self.core(py).map(core::Reactor::poll)
+    #[pyo3(signature = (idle, /))]
+    fn poll(&self, py: Python<'_>, idle: bool) -> PyResult<Option<Vec<u64>>> {
+        Ok(self.core(py)?.poll(idle))
     }
 
     fn sweep(&self, py: Python<'_>) -> PyResult<()> {

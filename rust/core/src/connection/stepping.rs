@@ -5,7 +5,7 @@ use crate::Result;
 use crate::poller::Reactor;
 use crate::shm::Interest;
 use crate::sys::time::now;
-use crate::wait::{Step, Waitable, spin};
+use crate::wait::{Step, Waitable, spin_once};
 
 /// Why a run of steps ended.
 #[derive(Debug, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl Connection {
                         if reactor.has_news() {
                             return Ok(Halt::Blocked);
                         }
-                        if now - since >= longest.min(waiting.spin_time()) || !spin(now, now - since) {
+                        if now - since >= longest.min(waiting.spin_time()) || !spin_once(now, now - since) {
                             stint.spin_paid = Some(false);
                             return Ok(Halt::Blocked);
                         }

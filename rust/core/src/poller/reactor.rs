@@ -18,7 +18,7 @@ use crate::signal::{Observer, Signal};
 use crate::sys::event::Event;
 use crate::sys::lock;
 use crate::sys::time::{NEVER, now};
-use crate::wait::{Step, spin};
+use crate::wait::{Step, spin_once};
 
 /// What a task can wait for.
 pub enum Awaited {
@@ -168,12 +168,12 @@ impl Reactor {
     }
 
     /// The watches that have fired, if any. `None` says to stop polling: the descriptor will tell of the next.
-    pub fn poll(&self) -> Option<Vec<u64>> {
+    pub fn poll(&self, idle: bool) -> Option<Vec<u64>> {
         let mut state = lock(&self.state);
         let (delegated, now) = (state.delegated, now());
         let wanted = now < state.poll_until && !state.sources.is_empty();
-        // The spin offers the core, which the peer may be waiting for.
-        if !self.inbox.is_empty() || (wanted && spin(now, NEVER)) {
+        // A loop that is `idle` offers its core, which the peer may be waiting for.
+        if !self.inbox.is_empty() || (wanted && (!idle || spin_once(now, NEVER))) {
             self.wake_up(&mut state);
             if !delegated {
                 state.sources.iter().for_each(Source::drive);
@@ -201,13 +201,12 @@ impl Reactor {
     pub fn sweep(&self) {
         for Waiter { awaited, watch, .. } in lock(&self.state).waiters.values() {
             match awaited {
-                Awaited::Connection(connection, interest) if connection.is_shared_memory() => {
-                    if *interest == Interest::Room || connection.next_size_step() != Ok(Step::Blocked) {
-                        watch.changed();
-                    }
-                }
+                Awaited::Connection(connection, _) if !connection.is_shared_memory() => {}
+                Awaited::Connection(connection, Interest::Data)
+                    if connection.next_size_step() == Ok(Step::Blocked) => {}
+                Awaited::Connection(..) => watch.changed(),
                 Awaited::Poller(poller) => poller.sweep(),
-                _ => {}
+                Awaited::Flag(_) => {}
             }
         }
     }
