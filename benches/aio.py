@@ -10,7 +10,7 @@ import time
 import uvloop
 
 from benches import duel
-from benches.compare import launch
+from benches.compare import links
 from benches.duel import OURS, Row
 from burstwire import aio
 
@@ -118,8 +118,8 @@ def measure(loop, seconds, library, places):
 
 def main():
     contest = duel.Duel(__doc__, STREAMS)
-    for link in launch.LINKS:
-        if obstacle := launch.link_obstacle(link):
+    for link in duel.LINKS:
+        if link == "veth" and (obstacle := links.no_namespaces()):
             print(f"Skipped the {link} link: it {obstacle}", file=sys.stderr)
             continue
         for loop in LOOPS:

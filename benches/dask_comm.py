@@ -7,7 +7,7 @@ import sys
 import time
 
 from benches import duel
-from benches.compare import launch
+from benches.compare import links
 from benches.duel import Row
 from tests.support import dask_cluster
 
@@ -93,7 +93,7 @@ def measure_shuffle(protocol, places):
 def main():
     contest = duel.Duel(__doc__, "tcp")
     # Dask's own HTTP servers listen on every interface.
-    if obstacle := launch.no_namespaces():
+    if obstacle := links.no_namespaces():
         sys.exit(f"this benchmark {obstacle}")
     measure = functools.partial(measure_comm, contest.options.seconds)
     for link, target in {"host": 1.5, "veth": 1}.items():

@@ -11,11 +11,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benches.compare import launch, report
+from benches.compare import links, machine
 from tests.support import netns
 from tests.support.peer import Process
 
 OURS = "burstwire"
+#: Each gives the places of the two processes.
+LINKS = {"host": links.one_host, "veth": netns.pair}
 ENVIRONMENT = {"BURSTWIRE_SECRET": secrets.token_hex()}
 
 
@@ -34,7 +36,7 @@ class Duel:
         parser.add_argument("--json", action="store_true", help="print the samples instead of a table")
         self.options = parser.parse_args()
         self._rival, self._results, self._busy = rival, [], []
-        if launch.no_namespaces():
+        if links.no_namespaces():
             netns.restart_in_user_namespace()
 
     def run(self, setting, link, measure, targets):
@@ -42,9 +44,9 @@ class Duel:
         if self.options.only not in setting:
             return
         samples = {OURS: [], self._rival: []}
-        with launch.LINKS[link]() as places:
+        with LINKS[link]() as places:
             for number in range(self.options.rounds):
-                self._busy.append(report.busy_cores())
+                self._busy.append(machine.busy_cores())
                 for library in sorted(samples, reverse=number % 2):
                     samples[library].append(measure(library, places))
         for row, target in targets.items():
@@ -60,7 +62,7 @@ class Duel:
         busy = statistics.median(self._busy or [0])
         if self.options.json:
             return print(
-                json.dumps({"rows": self._results, "busy_cores": busy, "machine": report.machine([])})
+                json.dumps({"rows": self._results, "busy_cores": busy, "machine": machine.describe()})
             )
         table = Table("row", "unit", OURS, self._rival, "ratio", "target", box=box.SIMPLE_HEAD)
         for result in self._results:

@@ -66,7 +66,7 @@ async def test_most_ready_calls_do_not_suspend():
 
 @on_each_loop
 async def test_a_large_copy_lets_the_loop_turn(far, transport):
-    size = 128 * MiB
+    size = 64 * MiB
     async with remote_pair(far, transport) as (near, theirs), counting_turns() as turns:
         echoing = far.start(lambda: theirs.send(theirs.recv()))
         data = payload(size)

@@ -20,7 +20,7 @@ def cluster(protocol, places, environment):
         process = subprocess.Popen(
             place.command(sys.executable, "-m", "dask", *arguments, "--no-dashboard"),
             cwd=ROOT,
-            env=os.environ | {"DASK_LOGGING__DISTRIBUTED": "warning"} | environment,
+            env=os.environ | {"DASK_LOGGING__DISTRIBUTED": "error"} | environment,
             stdin=subprocess.DEVNULL,
             start_new_session=True,
         )

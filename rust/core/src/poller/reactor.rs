@@ -20,6 +20,10 @@ use crate::sys::lock;
 use crate::sys::time::{NEVER, now};
 use crate::wait::{Step, spin_once};
 
+/// After this many waits in a row that ended in a sleep, only every `RETRY_POLLING`th polls first.
+const GIVE_UP_POLLING: u32 = 4;
+const RETRY_POLLING: u32 = 8;
+
 /// What a task can wait for.
 pub enum Awaited {
     Connection(Arc<Connection>, Interest),
@@ -96,6 +100,8 @@ struct State {
     /// Whether the endpoints' own threads are watching `sources` for us.
     delegated: bool,
     poll_until: u64,
+    /// Waits in a row that ended in a sleep.
+    futile: u32,
 }
 
 impl State {
@@ -150,8 +156,11 @@ impl Reactor {
             link.arm_poller(*interest);
         }
         let (sources, now) = (awaited.sources(), now());
+        let hopeful = state.futile < GIVE_UP_POLLING || state.futile.is_multiple_of(RETRY_POLLING);
         for source in &sources {
-            state.poll_until = state.poll_until.max(now + source.endpoint.hub.spin_time);
+            if hopeful {
+                state.poll_until = state.poll_until.max(now + source.endpoint.hub.spin_time);
+            }
             Source::count(&mut state.sources, source.clone(), 1);
         }
         state.waiters.insert(token, Waiter { awaited, watch, sources });
@@ -178,7 +187,11 @@ impl Reactor {
             if !delegated {
                 state.sources.iter().for_each(Source::drive);
             }
-            return Some(std::mem::take(&mut *lock(&self.inbox.tokens)));
+            let tokens = std::mem::take(&mut *lock(&self.inbox.tokens));
+            if !tokens.is_empty() && (delegated || wanted) {
+                state.futile = if delegated { state.futile.wrapping_add(1) } else { 0 };
+            }
+            return Some(tokens);
         }
         state.delegate(true);
         self.inbox.asleep.store(true, SeqCst);
