@@ -29,7 +29,7 @@ def let_dask_close_first() -> None:
 
 
 def quiet_at_exit(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """At exit, burstwire ends the threads that still call it. Dask's loop would log that, so its task stops."""
+    """At exit, a call ends its thread. Dask's loop would log that, so the task stands still instead."""
 
     @functools.wraps(function)
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
