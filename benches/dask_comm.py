@@ -13,6 +13,8 @@ from tests.support import dask_cluster
 
 PORT, ARRAY_BYTES, TABLE_ROWS = 7000, 64 << 20, 4_000_000
 ROUND_TRIP, ARRAY = Row("round trip", "µs", True), Row("64 MiB array", "GB/s", False)
+#: The first arrays land in memory that the machine may never have touched, which costs ten times as much.
+WARM_UP = 5
 SHUFFLE = Row("dataframe", "s", True)
 
 
@@ -37,11 +39,11 @@ async def lead(address, seconds):
 
     async def median_time(request, reply, seconds):
         times, end = [], time.perf_counter() + seconds
-        while (started := time.perf_counter()) < end or len(times) < 3:
+        while (started := time.perf_counter()) < end or len(times) < 2 * WARM_UP:
             await comm.write(request)
             assert await comm.read() == reply
             times.append(time.perf_counter() - started)
-        return statistics.median(times[len(times) // 5 :])
+        return statistics.median(times[WARM_UP:])
 
     comm, array = await connect(address, timeout=60), np.arange(ARRAY_BYTES // 8)
     round_trip = await median_time({"op": "ping"}, {"op": "ping"}, seconds)
