@@ -30,7 +30,7 @@ pub struct Details {
 pub struct Connection {
     pub core: Local<Arc<core::Connection>>,
     details: Details,
-    subject: String,
+    pub subject: String,
 }
 
 impl Connection {

@@ -212,6 +212,10 @@ impl Endpoint {
         self.core(py).map(|core| py.detach(|| core.abort_connections()))
     }
 
+    fn is_settled(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.core(py)?.is_settled())
+    }
+
     fn drain(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         let core = self.core(py)?;
         block(py, &mut deadline(py, timeout)?, &self.subject, |wait| core.drain(wait))

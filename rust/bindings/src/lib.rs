@@ -6,9 +6,11 @@ mod connection;
 mod device;
 mod endpoint;
 mod errors;
+mod operation;
 mod poller;
 mod ring;
 mod sim;
+mod stepper;
 mod verbs_info;
 
 use pyo3::prelude::*;
@@ -21,9 +23,11 @@ mod _core {
         device::{Device, Route},
         endpoint::Endpoint,
         errors::{begin_exit, is_exiting},
-        poller::{Flag, Poller},
+        operation::{Operation, Progress},
+        poller::{Flag, Poller, Reactor},
         ring::SendRing,
         sim::SimNetwork,
+        stepper::{Stepper, begin_slice, slice_is_spent},
         verbs_info::rdma_survey,
     };
 

@@ -142,12 +142,15 @@ impl Endpoint {
         self.live_connections().iter().for_each(|connection| connection.close_in_background());
     }
 
+    /// Whether `drain` would return at once.
+    pub fn is_settled(&self) -> bool {
+        self.hub.inspect(Engine::is_settled)
+    }
+
     /// After `close_connections`, waits until the peers' libraries hold what was sent.
     pub fn drain(&self, wait: &mut Wait) -> Result<()> {
         self.live_connections().iter().for_each(|connection| connection.close_in_background());
-        let waited = wait.until(&Settling(self), || {
-            Ok(Step::from_option(self.hub.inspect(Engine::is_settled).then_some(())))
-        });
+        let waited = wait.until(&Settling(self), || Ok(Step::from_option(self.is_settled().then_some(()))));
         if waited == Err(Error::Interrupted) {
             return waited;
         }

@@ -181,9 +181,11 @@ pub fn has_own_core() -> bool {
 /// One round of spinning. Returns `false` when sleeping is the better way to wait.
 fn spin(started: u64, waited: u64) -> bool {
     let futile = FUTILE_SPINS.get();
-    if futile >= GIVE_UP_SPIN && !futile.is_multiple_of(RETRY_SPIN) {
-        return false;
-    }
+    (futile < GIVE_UP_SPIN || futile.is_multiple_of(RETRY_SPIN)) && spin_once(started, waited)
+}
+
+/// `spin`, for a caller that keeps its own record of whether spinning pays.
+pub(crate) fn spin_once(started: u64, waited: u64) -> bool {
     if waited < HOT_SPIN && has_own_core() {
         std::hint::spin_loop();
         return true;

@@ -46,17 +46,28 @@ impl Connection {
 
     /// Waits until the peer's library holds what was sent.
     pub fn close(&self, wait: &mut Wait) -> Result<()> {
-        if !self.stop(true) {
+        if !self.begin_close() {
             return Ok(());
         }
-        let hub = &self.endpoint.hub;
-        let waited = wait.until(&self.waiting_for(Interest::Room), || {
-            hub.inspect(|engine, now| {
-                let Some(entry) = engine.entry(self.id) else { return Ok(Step::Done(())) };
-                Ok(Step::from_option(entry.is_settled(now).then_some(())))
-            })
-        });
-        hub.change(|engine, _| {
+        self.finish_close(wait.until(&self.waiting_for(Interest::Room), || self.close_step()))
+    }
+
+    /// Returns `false` if it was closed before. Otherwise `finish_close` must follow.
+    pub fn begin_close(&self) -> bool {
+        self.stop(true)
+    }
+
+    /// One step of `close`, which never waits.
+    pub fn close_step(&self) -> Result<Step<()>> {
+        self.endpoint.hub.inspect(|engine, now| {
+            let Some(entry) = engine.entry(self.id) else { return Ok(Step::Done(())) };
+            Ok(Step::from_option(entry.is_settled(now).then_some(())))
+        })
+    }
+
+    /// Says what a close comes to, given how the wait for its steps ended.
+    pub fn finish_close(&self, waited: Result<()>) -> Result<()> {
+        self.endpoint.hub.change(|engine, _| {
             // If the endpoint was closed meanwhile, that close has reported on this connection too.
             let Some(entry) = engine.entry(self.id) else { return Ok(()) };
             match (entry.unconfirmed(), waited) {

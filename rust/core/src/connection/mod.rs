@@ -3,10 +3,12 @@
 mod closing;
 mod receiving;
 mod sending;
+mod stepping;
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+pub use self::stepping::{Halt, Stint};
 use crate::endpoint::Endpoint;
 use crate::framing::{Geometry, PART, Reader, Writer};
 use crate::shm::{Consumer, Interest, Link, Producer};

@@ -64,24 +64,31 @@ impl Connection {
 
     /// Waits until the peer's library holds every message sent before the call.
     pub fn flush(&self, wait: &mut Wait) -> Result<()> {
-        let hub = &self.endpoint.hub;
         let mut target = None;
-        let result = wait.until(&self.waiting_for(Interest::Room), || {
-            hub.inspect(|engine, _| {
-                let entry = engine.entry(self.id).filter(|_| !self.is_closed()).ok_or(Error::CLOSED)?;
-                let target = *target.get_or_insert(entry.channel.sender.written);
-                if entry.is_confirmed() || entry.channel.sender.delivered >= target {
-                    return Ok(Step::Done(()));
-                }
-                entry.send_error().map_or(Ok(Step::Blocked), Err)
-            })
-        });
-        result.map_err(|error| match hub.inspect(|engine, _| engine.entry(self.id)?.unconfirmed()) {
+        wait.until(&self.waiting_for(Interest::Room), || self.flush_step(&mut target))
+            .map_err(|error| self.flush_error(error))
+    }
+
+    /// One step of `flush`, which never waits. `target` starts as `None`.
+    pub fn flush_step(&self, target: &mut Option<u64>) -> Result<Step<()>> {
+        self.endpoint.hub.inspect(|engine, _| {
+            let entry = engine.entry(self.id).filter(|_| !self.is_closed()).ok_or(Error::CLOSED)?;
+            let target = *target.get_or_insert(entry.channel.sender.written);
+            if entry.is_confirmed() || entry.channel.sender.delivered >= target {
+                return Ok(Step::Done(()));
+            }
+            entry.send_error().map_or(Ok(Step::Blocked), Err)
+        })
+    }
+
+    /// What a flush raises when its wait has ended in `error`.
+    pub fn flush_error(&self, error: Error) -> Error {
+        match self.endpoint.hub.inspect(|engine, _| engine.entry(self.id)?.unconfirmed()) {
             Some(bytes) if !matches!(error, Error::Interrupted | Error::Invalid(_)) => {
                 Error::Unconfirmed(error.into(), bytes)
             }
             _ => error,
-        })
+        }
     }
 
     /// Ends the outgoing stream. A message that another thread is half-way through is withdrawn.

@@ -14,5 +14,6 @@ mod region;
 mod ring;
 
 pub use self::host::Host;
-pub(crate) use self::link::{Interest, Link, State};
+pub use self::link::Interest;
+pub(crate) use self::link::{Link, State};
 pub(crate) use self::ring::{Consumer, Producer};
