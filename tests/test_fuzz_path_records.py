@@ -72,7 +72,8 @@ def test_a_resolver_gives_a_record_that_was_sent_or_a_clear_error():
             except Unreachable:
                 found = None
             valid = list(filter(None, map(check_reader, port.given)))
-            assert found is None or found == valid[0]
+            # Not always the first: a BUSY ends its transaction, and a record behind it goes unread.
+            assert found is None or found in valid
             assert len(port.sent) <= 1 + RETRIES
             assert not resolver._queries
             assert not resolver._by_transaction
