@@ -16,8 +16,6 @@ PRODUCERS, BATCHES, COLUMNS = 3, 20, 256
 
 
 def send_array(connection, array):
-    if array.dtype.hasobject:
-        raise TypeError("an array of objects holds only pointers, which mean nothing to another process")
     connection.send(json.dumps({"dtype": array.dtype.str, "shape": array.shape}).encode())
     connection.send(array)  # in C order, whatever its strides
 

@@ -18,8 +18,10 @@ ERRORS = (
 PUBLIC = {
     "burstwire": f"{ERRORS} Connection Endpoint Listener Request Selector SendRing "
     "backoff connect listen mtu params",
+    "burstwire.aio": "Connection Endpoint Listener Selector connect listen",
     "burstwire.backoff": "Backoff",
     "burstwire.cli": "main",
+    "burstwire.dask": "BurstwireBackend",
     "burstwire.endpoint": "Endpoint connect listen",
     "burstwire.errors": ERRORS,
     "burstwire.listener": "Listener Request",
@@ -27,6 +29,7 @@ PUBLIC = {
     "burstwire.params": "Limits Registry Setting",
     "burstwire.sa": "NoAnswer PathRecord Resolver",
     "burstwire.selector": "Selector",
+    "burstwire.testing": "Network",
 }
 HEAVY = {"argparse", "asyncio", "ctypes", "dataclasses", "inspect", "multiprocessing", "ssl", "subprocess"}
 OPTIONAL = {f"burstwire.{name}" for name in ("aio", "cli", "dask", "sa", "testing")}

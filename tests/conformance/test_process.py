@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import queue
 import signal
 import threading
 import time
+import traceback
 import traceback
 
 import pytest
@@ -20,12 +22,21 @@ from tests.support.world import REAL
 def interrupted(world):
     """The body must block until a SIGINT ends it."""
 
-    def handler(*_):
-        if armed:
+    def fire():
+        while requests.get():
+            time.sleep(world.moment)
+            os.kill(os.getpid(), signal.SIGINT)
+
+    def handler(_, frame):
+        # On a starved machine the signal can come before the body has begun.
+        if any(outer.f_code is interrupted.__wrapped__.__code__ for outer, _ in traceback.walk_stack(frame)):
+            requests.put(True)
+        elif armed:
             raise KeyboardInterrupt
 
     armed, previous = True, signal.signal(signal.SIGINT, handler)
-    timer = threading.Timer(world.moment, os.kill, (os.getpid(), signal.SIGINT))
+    requests, timer = queue.SimpleQueue(), threading.Thread(target=fire)
+    requests.put(True)
     started = time.monotonic()
     try:
         with pytest.raises(KeyboardInterrupt) as caught:  # noqa: PT012
@@ -33,6 +44,7 @@ def interrupted(world):
             yield caught
     finally:
         armed = False
+        requests.put(False)
         timer.join()
         signal.signal(signal.SIGINT, previous)
     assert time.monotonic() - started < 3 * world.slowdown

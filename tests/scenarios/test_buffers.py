@@ -60,6 +60,21 @@ def test_numpy_arrays_of_any_layout_keep_their_order(world):
             ]
 
 
+def test_an_array_of_objects_is_refused(world):
+    import numpy as np
+
+    near, far = world.pair()
+    objects = np.array([{}, "text", None, 4], dtype=object)
+    for array in (objects, objects[::2], np.zeros(2, dtype=[("Offset", "i4"), ("thing", "O")])):
+        with pytest.raises(TypeError, match="Python objects"):
+            near.send(array)
+    with pytest.raises(TypeError, match="Python objects"):
+        near.recv_into(objects)
+    for array in (np.zeros(2, dtype=[("Offset", "i4")]), np.zeros(1, dtype="datetime64[s]")):
+        near.send(array)
+        assert far.recv() == bytes(8)
+
+
 def test_recv_into_a_numpy_array(world):
     import numpy as np
 

@@ -150,6 +150,8 @@ class BurstwireListener(BaseListener):
 
 
 class BurstwireBackend(Backend):
+    """The `burstwire://` scheme. Dask finds it by its entry point."""
+
     def __init__(self) -> None:
         let_dask_close_first()
 

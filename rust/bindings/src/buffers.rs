@@ -43,6 +43,23 @@ impl<'py> View<'py> {
         if view.holds_objects() { Err(refuse("this one holds Python objects".into())) } else { Ok(view) }
     }
 
+    /// `None` if it has no contiguous bytes to show.
+    #[inline]
+    fn readable(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
+        let described = Self::get(object, ffi::PyBUF_ND | ffi::PyBUF_FORMAT);
+        let holds_objects = match &described {
+            Ok(view) => view.holds_objects(),
+            Err(_) => Self::get(object, ffi::PyBUF_FULL_RO).is_ok_and(|view| view.holds_objects()),
+        };
+        if holds_objects {
+            return Err(PyTypeError::new_err(
+                "this buffer holds Python objects, whose addresses mean nothing to a peer",
+            ));
+        }
+        // NumPy's dates have bytes but no format.
+        Ok(described.or_else(|_| Self::get(object, ffi::PyBUF_SIMPLE)).ok())
+    }
+
     fn holds_objects(&self) -> bool {
         // SAFETY: a format that is not null is a C string that lives as long as the view.
         let format = (!self.0.format.is_null()).then(|| unsafe { CStr::from_ptr(self.0.format) }.to_bytes());
@@ -96,8 +113,8 @@ impl Export {
     }
 
     pub fn readable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        View::get(object, ffi::PyBUF_SIMPLE)
-            .or_else(|_| View::get(Message::gathered(object)?.as_any(), ffi::PyBUF_SIMPLE))
+        View::readable(object)?
+            .map_or_else(|| View::get(Message::gathered(object)?.as_any(), ffi::PyBUF_SIMPLE), Ok)
             .map(Self::new)
     }
 
@@ -141,11 +158,12 @@ impl<'py> Message<'py> {
         if let Ok(bytes) = object.cast_exact::<PyBytes>() {
             return Some(Self::Bytes(bytes.clone()));
         }
-        View::get(object, ffi::PyBUF_SIMPLE).map(Self::View).ok()
+        View::readable(object).ok().flatten().map(Self::View)
     }
 
     #[cold]
     fn gathered(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyBytes>> {
+        View::readable(object)?;
         // SAFETY: the thread is attached and the object is alive.
         if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
             let kind = object.get_type().name()?;

@@ -132,8 +132,12 @@ impl Link {
         self.wake_peer(Interest::Room);
     }
 
-    /// Why the peer will write no more, unless it ended its stream first.
     #[inline]
+    pub(super) fn is_healthy(&self) -> bool {
+        self.peer_state() == State::Open && self.failure.get().is_none()
+    }
+
+    /// Why the peer will write no more, unless it ended its stream first.
     pub(super) fn failure(&self) -> Option<Error> {
         if self.peer_state() == State::Aborted {
             return Some(Error::lost("the peer aborted the connection"));

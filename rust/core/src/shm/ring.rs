@@ -75,7 +75,7 @@ impl Producer {
     }
 
     /// Runs `action`, and wakes the reader if it wrote anything.
-    #[inline]
+    #[inline(always)]
     pub fn writing<R>(&mut self, action: impl FnOnce(&mut Self) -> R) -> R {
         let before = self.cursor.position;
         let result = action(self);
@@ -89,6 +89,9 @@ impl Producer {
 impl Sink for Producer {
     #[inline]
     fn check(&self) -> Result<()> {
+        if self.cursor.link.is_healthy() {
+            return Ok(());
+        }
         // The failure is read first: a peer that closed before it went away has not been lost.
         let failure = self.cursor.link.failure();
         if self.cursor.link.peer_state() == State::Closed {
