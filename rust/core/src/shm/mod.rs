@@ -12,6 +12,7 @@ mod ready;
 #[cfg_attr(all(test, feature = "loom"), path = "models/region.rs")]
 mod region;
 mod ring;
+mod strategy;
 
 pub use self::host::Host;
 pub use self::link::Interest;

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr::copy_nonoverlapping;
 
-use crate::sys::memory::Mapping;
+use crate::sys::memory::{self, Mapping};
 use crate::sys::sync::AtomicU64;
 
 /// What lies at the start of a region.
@@ -59,15 +59,24 @@ impl Bytes {
         unsafe { AtomicU64::from_ptr(self.0.add(at).cast()) }
     }
 
-    #[inline]
-    pub unsafe fn write(&self, at: usize, bytes: &[u8]) {
+    #[inline(always)]
+    pub unsafe fn write(&self, at: usize, bytes: &[u8], past_cache: bool) {
         // SAFETY: the caller vouches for the place, and no reference to a region's bytes exists.
-        unsafe { copy_nonoverlapping(bytes.as_ptr(), self.0.add(at), bytes.len()) }
+        unsafe { copier(past_cache)(bytes.as_ptr(), self.0.add(at), bytes.len()) }
     }
 
-    #[inline]
-    pub unsafe fn read(&self, at: usize, to: &mut [MaybeUninit<u8>]) {
+    #[inline(always)]
+    pub unsafe fn read(&self, at: usize, to: &mut [MaybeUninit<u8>], past_cache: bool) {
         // SAFETY: as above. A peer that writes meanwhile spoils only the content of its own message.
-        unsafe { copy_nonoverlapping(self.0.add(at), to.as_mut_ptr().cast(), to.len()) }
+        unsafe { copier(past_cache)(self.0.add(at), to.as_mut_ptr().cast(), to.len()) }
     }
+
+    pub fn populate(&self, at: usize, len: usize) {
+        memory::populate(self.0.wrapping_add(at), len);
+    }
+}
+
+#[inline(always)]
+fn copier(past_cache: bool) -> unsafe fn(*const u8, *mut u8, usize) {
+    if past_cache { memory::copy_past_cache } else { copy_nonoverlapping }
 }

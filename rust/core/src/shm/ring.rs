@@ -9,9 +9,16 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::link::{Interest, Link, State};
 use super::region::Bytes;
+use super::strategy::{LONG_COPY, Strategy};
 use crate::framing::{HEADER, Record, Sink, Source};
 use crate::sys::sync::AtomicU64;
 use crate::{Error, Result};
+
+/// A message this long will not stay in the cache, so fetching its destination first would be wasted.
+const VAST: u64 = 16 << 20;
+/// Once this much has been written, pages are committed ahead, in steps that double up to the second figure.
+const FIRST_STEP: u64 = 16 << 10;
+const LARGEST_STEP: u64 = 256 << 10;
 
 struct Cursor {
     link: Arc<Link>,
@@ -57,6 +64,30 @@ impl Cursor {
         (at, len.min(self.capacity - at))
     }
 
+    #[inline(always)]
+    fn write(&self, offset: usize, bytes: &[u8], past_cache: bool) {
+        let (place, first) = self.payload(offset, bytes.len());
+        // SAFETY: `payload` keeps both pieces inside the ring.
+        unsafe {
+            self.ring.write(place, &bytes[..first], past_cache);
+            if first < bytes.len() {
+                self.ring.write(0, &bytes[first..], past_cache);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn read(&self, to: &mut [MaybeUninit<u8>], past_cache: bool) {
+        let (place, first) = self.payload(0, to.len());
+        // SAFETY: `payload` keeps both pieces inside the ring.
+        unsafe {
+            self.ring.read(place, &mut to[..first], past_cache);
+            if first < to.len() {
+                self.ring.read(0, &mut to[first..], past_cache);
+            }
+        }
+    }
+
     #[inline]
     fn advance(&mut self, record: Record) {
         self.at = self.ahead(record.size() as usize);
@@ -67,11 +98,33 @@ impl Cursor {
 pub struct Producer {
     cursor: Cursor,
     consumed: u64,
+    strategy: Strategy,
+    /// The position at which more pages are committed. Only the first lap has one.
+    populate_at: u64,
 }
 
 impl Producer {
     pub fn new(link: Arc<Link>) -> Self {
-        Self { cursor: Cursor::new(link, true), consumed: 0 }
+        Self {
+            cursor: Cursor::new(link, true),
+            consumed: 0,
+            strategy: Strategy::default(),
+            populate_at: FIRST_STEP,
+        }
+    }
+
+    #[inline(never)]
+    fn write_long(&mut self, at: usize, bytes: &[u8]) {
+        self.strategy.run(bytes.len(), |past_cache| self.cursor.write(at, bytes, past_cache));
+    }
+
+    /// A fault for each page would slow one short message in 60, on each side.
+    #[cold]
+    fn populate(&mut self) {
+        let (from, capacity) = (self.cursor.position / FIRST_STEP * FIRST_STEP, self.cursor.capacity as u64);
+        let end = (from + from.min(LARGEST_STEP)).min(capacity);
+        self.cursor.ring.populate(from as usize, end.saturating_sub(from) as usize);
+        self.populate_at = if end < capacity { end } else { u64::MAX };
     }
 
     /// Runs `action`, and wakes the reader if it wrote anything.
@@ -81,6 +134,9 @@ impl Producer {
         let result = action(self);
         if self.cursor.position != before {
             self.cursor.link.wake_peer(Interest::Data);
+            if self.cursor.position >= self.populate_at {
+                self.populate();
+            }
         }
         result
     }
@@ -120,13 +176,10 @@ impl Sink for Producer {
 
     #[inline]
     fn write(&mut self, at: usize, bytes: &[u8]) {
-        let (place, first) = self.cursor.payload(at, bytes.len());
-        // SAFETY: `payload` keeps both pieces inside the ring.
-        unsafe {
-            self.cursor.ring.write(place, &bytes[..first]);
-            if first < bytes.len() {
-                self.cursor.ring.write(0, &bytes[first..]);
-            }
+        if bytes.len() < LONG_COPY {
+            self.cursor.write(at, bytes, false);
+        } else {
+            self.write_long(at, bytes);
         }
     }
 
@@ -142,11 +195,13 @@ pub struct Consumer {
     cursor: Cursor,
     /// The position at which the writer is next told.
     publish_at: u64,
+    /// What is still to come of a `VAST` message.
+    vast_left: u64,
 }
 
 impl Consumer {
     pub fn new(link: Arc<Link>) -> Self {
-        Self { publish_at: link.geometry.lag, cursor: Cursor::new(link, false) }
+        Self { publish_at: link.geometry.lag, cursor: Cursor::new(link, false), vast_left: 0 }
     }
 }
 
@@ -165,19 +220,17 @@ impl Source for Consumer {
 
     #[inline]
     fn read(&self, to: &mut [MaybeUninit<u8>]) {
-        let (place, first) = self.cursor.payload(0, to.len());
-        // SAFETY: `payload` keeps both pieces inside the ring.
-        unsafe {
-            self.cursor.ring.read(place, &mut to[..first]);
-            if first < to.len() {
-                self.cursor.ring.read(0, &mut to[first..]);
-            }
-        }
+        if self.vast_left == 0 { self.cursor.read(to, false) } else { self.cursor.read(to, true) }
     }
 
     #[inline]
     fn advance(&mut self, record: Record) {
         self.cursor.advance(record);
+        self.vast_left = match record {
+            Record::Begin(total @ VAST..) => total,
+            Record::Part(len) => self.vast_left.saturating_sub(len as u64),
+            _ => 0,
+        };
         if self.cursor.position >= self.publish_at {
             self.publish_at = self.cursor.position + self.cursor.link.geometry.lag;
             self.cursor.link.publish(self.cursor.position);

@@ -65,7 +65,9 @@ impl Bytes {
         unsafe { &*self.cell(at) }
     }
 
-    pub unsafe fn write(&self, at: usize, bytes: &[u8]) {
+    pub fn populate(&self, _at: usize, _len: usize) {}
+
+    pub unsafe fn write(&self, at: usize, bytes: &[u8], _past_cache: bool) {
         for (at, &byte) in (at..).zip(bytes) {
             let shift = at % 8 * 8;
             // SAFETY: as in `word`.
@@ -75,7 +77,7 @@ impl Bytes {
         }
     }
 
-    pub unsafe fn read(&self, at: usize, to: &mut [MaybeUninit<u8>]) {
+    pub unsafe fn read(&self, at: usize, to: &mut [MaybeUninit<u8>], _past_cache: bool) {
         for (at, byte) in (at..).zip(to) {
             // SAFETY: loom checks that no write races with this.
             byte.write(unsafe { self.word(at).unsync_load() }.to_le_bytes()[at % 8]);
