@@ -8,7 +8,7 @@ from burstwire import _core, address
 from burstwire._runtime import Runtime
 from burstwire._waiting import Deadline, closed_error
 from burstwire.cm.server import check_private_data
-from burstwire.errors import InvalidState, Timeout, Unreachable
+from burstwire.errors import ConfigError, InvalidState, Timeout, Unreachable
 
 
 class Target(NamedTuple):
@@ -20,7 +20,16 @@ class Target(NamedTuple):
     @classmethod
     def resolve(cls, text: str, private_data: object) -> "Target":
         where, data = address.parse(text), check_private_data(private_data, "private_data")
-        routes = [_core.Route.ip(*found) for found in address.resolve(where, bind=False)]
+        if where.is_ib:
+            gid, lid = where.gid_and_lid
+            # Queue pairs 0 and 1 manage the subnet.
+            if gid == "*" or where.port < 2:
+                raise ConfigError(
+                    f"cannot connect to {where}: that is for listening; use the listener's address"
+                )
+            routes = [_core.Route.ib(gid, where.port, lid, 0)]
+        else:
+            routes = [_core.Route.ip(*found) for found in address.resolve(where, bind=False)]
         return cls(str(where), routes, where.service, data)
 
 
@@ -40,11 +49,14 @@ class Attempt:
         if runtime.driver.is_current():
             raise InvalidState("on_request cannot connect through its own endpoint, which is waiting for it")
         usable = [route for route in routes if runtime.core.reaches(route)]
+        choice = runtime.manager.station.choice()
+        if routes[0].is_ib and "verbs" not in choice.usable:
+            raise Unreachable(f"cannot connect to {name}: it needs verbs ({choice.explain()})")
         if not usable:
             raise Unreachable(
                 f"cannot connect to {name}: the endpoint {runtime.route} is of another address family"
             )
-        if not (choice := runtime.manager.station.transports).usable:
+        if not choice.usable:
             raise Unreachable(f"cannot connect to {name}: no transport works ({choice.explain()})")
 
         def begin(now: float) -> None:

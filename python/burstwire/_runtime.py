@@ -1,20 +1,24 @@
 """One open endpoint: its devices, the core and the connection manager, from opening to closing."""
 
 import errno
+import logging
 import os
 import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from burstwire import _core, _exit, address
+from burstwire import _adapter, _core, _exit, address
 from burstwire._waiting import closed_error
 from burstwire.cm import auth, paths
 from burstwire.cm.driver import Driver
+from burstwire.cm.fabric import Fabric
 from burstwire.cm.manager import Manager
 from burstwire.cm.session import COUNTERS, Station
 from burstwire.errors import BindError, ConfigError, InvalidState
 from burstwire.params import Limits, Registry
+
+_log = logging.getLogger("burstwire")
 
 Transport = str | _core.SimNetwork
 
@@ -67,13 +71,59 @@ def _open_device(where: address.Address, options: Options) -> _core.Device:
     raise BindError(failure.errno, f"cannot open an endpoint on {where}: {failure.strerror}")
 
 
-def _transports(wanted: Transport, shm_error: str | None) -> paths.Choice:
+class _Verbs(NamedTuple):
+    adapter: _core.Adapter | None = None
+    fabric: Fabric | None = None
+    #: Why there is neither.
+    error: str | None = None
+
+
+def _verbs_beside(device: _core.Device, options: Options) -> _Verbs:
+    """Whatever goes wrong here, the other transports still work."""
+    if options.transport not in ("auto", "verbs"):
+        return _Verbs()
+    ip = device.address.socket_address[0]
+    if options.transport == "auto":
+        if absence := _adapter.absence():
+            return _Verbs(error=absence)
+        if address.is_loopback(ip):
+            return _Verbs(error="the endpoint is bound to loopback")
+    try:
+        return _Verbs(*_adapter.start(options.registry, ip, exposed=not address.is_loopback(ip)))
+    except OSError as error:
+        _log.info("the endpoint %s has no verbs: %s", device.address, error)
+        return _Verbs(error=str(error))
+
+
+def _verbs_alone(where: address.Address, options: Options) -> _Verbs:
+    if options.transport not in ("auto", "verbs"):
+        raise ConfigError(f"{where} needs verbs, but transport={options.transport!r} was asked for")
+    if where.port:
+        raise ConfigError(f"cannot open an endpoint on {where}: the device numbers its queue pairs; write 0")
+    gid, lid = where.gid_and_lid
+    try:
+        adapter, fabric = _adapter.start(options.registry, None if gid == "*" else gid, exposed=True)
+    except OSError as error:
+        raise BindError(errno.ENODEV, f"cannot open an endpoint on {where}: {error}") from None
+    found_gid, _, found_lid = fabric.port.route.socket_address
+    if gid not in ("*", found_gid) or lid not in (0, found_lid):
+        adapter.close()
+        raise BindError(
+            errno.EADDRNOTAVAIL,
+            f"cannot open an endpoint on {where}: the port found is {fabric.port.route}; "
+            "choose another with ib_device, ib_port and gid_index",
+        )
+    return _Verbs(adapter, fabric)
+
+
+def _transports(wanted: Transport, shm_error: str | None, verbs_error: str | None) -> paths.Choice:
     if isinstance(wanted, _core.SimNetwork):
         return paths.Choice(("sim",))
     choice = paths.Choice(paths.TRANSPORTS)
     for other in paths.TRANSPORTS:
         if wanted not in ("auto", other):
             choice = choice.without(other, f"transport={wanted!r} was asked for")
+    choice = choice.without("verbs", verbs_error) if verbs_error else choice
     return choice.without("shm", f"it is not available: {shm_error}") if shm_error else choice
 
 
@@ -91,22 +141,31 @@ class Runtime:
         endpoint_id = int.from_bytes(random_bytes(8))
 
         # The order is fixed: open the devices, cap the parameters, and only then size anything.
-        device = _open_device(where, options)
+        devices, verbs = [] if where.is_ib else [_open_device(where, options)], _Verbs()
         try:
-            for name, maximum in device.maxima.items():
-                options.registry.set_param_max(name, maximum, by=f"the {device.name} device")
+            for device in devices:
+                for name, maximum in device.maxima.items():
+                    options.registry.set_param_max(name, maximum, by=f"the {device.name} device")
+            verbs = _verbs_beside(devices[0], options) if devices else _verbs_alone(where, options)
             self.limits: Limits = options.registry.limits
             shared_memory = options.transport in ("auto", "shm")
-            self.core = _core.Endpoint(endpoint_id, [device], self.limits, shared_memory, network)
+            self.core = _core.Endpoint(
+                endpoint_id, devices, self.limits, shared_memory, network, verbs.adapter
+            )
+        except BindError:
+            raise
         except OSError as error:
             raise BindError(
                 error.errno, f"cannot open an endpoint on {where}: {error.strerror or error}"
             ) from None
         finally:
-            device.close()
-        self.route = device.address
+            for device in devices:
+                device.close()
+            if verbs.adapter:
+                verbs.adapter.close()
+        self.route = verbs.fabric.port.route if verbs.fabric and where.is_ib else devices[0].address
 
-        transports = _transports(options.transport, self.core.shm_error)
+        transports = _transports(options.transport, self.core.shm_error, verbs.error)
         host = paths.host_identity() if "shm" in transports.usable else b""
         counters = Counter(dict.fromkeys(COUNTERS, 0))
         simulated = network is not None
@@ -121,6 +180,7 @@ class Runtime:
                 simulated,
                 random_bytes,
                 counters,
+                verbs.fabric,
             )
         )
         if network and network.virtual_time:
@@ -159,6 +219,8 @@ class Runtime:
         finally:
             self.driver.stop()
             self.core.stop()
+            if fabric := self.manager.station.fabric:
+                fabric.close()
             _exit.unregister(self)
 
     def close(self, timeout: float | None = None) -> None:

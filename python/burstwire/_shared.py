@@ -102,7 +102,8 @@ def for_listen(where: address.Address, options: Options) -> Iterator[Owned]:
         owned = _owned.get(address.Address(where.host, where.port))
         if owned is None or owned.runtime.closed or owned.options_key != options_key:
             runtime = Runtime(where, options)
-            owned = Owned(runtime, address.Address(where.host, runtime.route.socket_address[1]), 0)
+            host = address.parse(str(runtime.route)).host if where.is_ib else where.host
+            owned = Owned(runtime, address.Address(host, runtime.route.socket_address[1]), 0)
             owned.options_key = options_key
         try:
             with owned.held():

@@ -1,4 +1,7 @@
-"""Addresses: `[burstwire://]host:port[/service]`, with an IPv6 host in brackets."""
+"""Addresses: `[burstwire://]host:port[/service]`, with an IPv6 host in brackets.
+
+On an RDMA fabric, `ib://[LID@]GID:QPN[/service]` names a UD queue pair and needs no IP network.
+"""
 
 import re
 import socket
@@ -8,6 +11,8 @@ from burstwire.errors import ConfigError, Unreachable
 
 __all__: list[str] = []
 
+_IB = "ib://"
+_LAST_LID = 0xBFFF
 _ANY_HOST = ("", "*")
 _WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _IPV4_MAPPED = bytes(10) + b"\xff\xff"
@@ -15,12 +20,23 @@ _IPV4_MAPPED = bytes(10) + b"\xff\xff"
 
 class Address(NamedTuple):
     #: A name, an IP address (IPv6 without brackets, perhaps with a `%zone`), "*" or "".
+    #: On a fabric, all that comes before the queue pair's number, which then stands for the port.
     host: str
     port: int
     service: int = 0
 
+    @property
+    def is_ib(self) -> bool:
+        return self.host.startswith(_IB)
+
+    @property
+    def gid_and_lid(self) -> tuple[str, int]:
+        """Of an `ib://` address. The GID may be "*", and the LID 0 for none."""
+        lid, _, gid = self.host.removeprefix(_IB).rpartition("@")
+        return gid.strip("[]"), int(lid or 0)
+
     def __str__(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
+        host = f"[{self.host}]" if ":" in self.host and not self.is_ib else self.host
         return f"{host}:{self.port}/{self.service}" if self.service else f"{host}:{self.port}"
 
 
@@ -39,6 +55,10 @@ def parse(text: str) -> Address:
 def _parse(text: str) -> Address:
     scheme, has_scheme, rest = text.partition("://")
     if has_scheme:
+        if scheme.lower() == "ib":
+            return _parse_ib(rest)
+        if scheme.lower() == "burstwire" and rest.lower().startswith(_IB):
+            return _parse(rest)
         if scheme.lower() != "burstwire":
             raise ValueError(f"unknown scheme {scheme!r}; write burstwire://host:port, or just host:port")
         text = rest
@@ -47,6 +67,21 @@ def _parse(text: str) -> Address:
     text, has_service, service = text.partition("/")
     host, port = _split_ipv6(text) if text.startswith("[") else _split(text)
     return Address(host, _uint16(port, "port"), _uint16(service, "service") if has_service else 0)
+
+
+def _parse_ib(text: str) -> Address:
+    text, has_service, service = text.partition("/")
+    found = re.fullmatch(r"(?:([0-9]{1,5})@)?(\*|[0-9.]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,8})", text or "*:0")
+    packed = _pack(found[2].strip("[]")) if found else None
+    if not found or (packed is None and found[2] != "*"):
+        raise ValueError("write ib:// to listen, or a listener's address, such as ib://7@[fe80::2]:72")
+    lid, gid, queue_pair = found[1], "*" if packed is None else _unpack(packed), int(found[3])
+    if lid and not 1 <= int(lid) <= _LAST_LID:
+        raise ValueError(f"the LID {lid} is not a number from 1 to {_LAST_LID}")
+    if queue_pair >> 24:
+        raise ValueError(f"the queue pair number {queue_pair} does not fit 24 bits")
+    host = _IB + (f"{int(lid)}@" if lid else "") + (f"[{gid}]" if ":" in gid else gid)
+    return Address(host, queue_pair, _uint16(service, "service") if has_service else 0)
 
 
 def _split_ipv6(text: str) -> tuple[str, str]:
@@ -105,6 +140,8 @@ def resolve(address: Address, *, bind: bool) -> list[tuple[str, int, int]]:
     and `::` mean loopback, as they do to the kernel. An IPv4-mapped address comes back as plain IPv4.
     """
     host, port, _ = address
+    if address.is_ib:
+        raise ConfigError(f"{address} is on an RDMA fabric, and has no IP address")
     if not bind and port == 0:
         raise ConfigError(f"cannot connect to {address}: port 0 is for listening; use the listener's address")
     if host in _ANY_HOST:

@@ -19,7 +19,10 @@ Secret = str | bytes | None
 
 
 class Endpoint:
-    """One UDP port, for any number of listeners and connections. It stays open until `close` or the exit."""
+    """One UDP port and at most one UD queue pair, for any number of listeners and connections.
+
+    It stays open until `close` or the exit.
+    """
 
     def __init__(
         self,

@@ -85,8 +85,9 @@ class Listener:
         if on_request is not None and not callable(on_request):
             raise ConfigError(f"on_request must be callable, not {type(on_request).__name__}")
         runtime.check_open()
-        check_exposure(runtime.route.socket_address[0], runtime.options)
-        if not (choice := runtime.manager.station.transports).usable:
+        route = runtime.route
+        check_exposure(str(route) if route.is_ib else route.socket_address[0], runtime.options)
+        if not (choice := runtime.manager.station.choice()).usable:
             raise ConfigError(f"cannot listen on {runtime.route}: no transport works ({choice.explain()})")
         self._runtime, self._service, self._after_close = runtime, service, after_close
         self._address = f"{runtime.route}/{service}" if service else str(runtime.route)

@@ -5,6 +5,7 @@ import os
 
 from burstwire import _core
 from burstwire.cm import auth
+from burstwire.cm.fabric import Port
 from burstwire.cm.messages import Field, Kind, Message, Reason
 from burstwire.cm.session import Handshake, Outcome, Session, Station
 from burstwire.errors import AuthError, Error, Rejected, Unreachable
@@ -29,7 +30,7 @@ _ERRORS: dict[int, type[Error]] = {Reason.USER: Rejected, Reason.BUSY: Rejected,
 def prepare(
     station: Station, session: Session, service: int, private_data: bytes, outcome: Outcome
 ) -> Handshake:
-    choice = station.transports
+    choice = station.choice().over(session.route)
     fields = choice.fields(with_reasons=False) | {
         Field.TERMS: station.terms(session.route, service).pack(),
         Field.HOST: station.host,
@@ -37,7 +38,28 @@ def prepare(
     }
     if "shm" in choice.usable:
         station.core.expect_memory(session.id)
-    return Handshake(outcome, Message(Kind.REQ, 0, session.id, fields), choice, station.limits)
+    handshake = Handshake(outcome, Message(Kind.REQ, 0, session.id, fields), choice, station.limits)
+    if fabric := station.fabric:
+        fields |= fabric.field(None)
+        if session.route.is_ib:
+            session.far, handshake.locating = Port(session.route, fabric.port.mtu), True
+    return handshake
+
+
+def locate(station: Station, session: Session, now: float) -> bool:
+    """Whether the way over the fabric is known yet. Raises `Unreachable` if there is none."""
+    handshake, fabric = session.pending, station.fabric
+    if not (handshake.locating and fabric and session.far):
+        return True
+    if why := fabric.mismatch(session.far.route):
+        raise Unreachable(why)
+    if (far := fabric.locate(session.far, now)) is None:
+        return False
+    session.far, handshake.locating = far, False
+    if session.route.is_ib:
+        session.route, handshake.routes = far.route, [far.route]
+        handshake.message.fields.update(fabric.field(far))
+    return True
 
 
 def request(station: Station, handshake: Handshake) -> bytes:
@@ -50,14 +72,20 @@ def request(station: Station, handshake: Handshake) -> bytes:
     return message.pack()
 
 
+def _same_place(dialled: _core.Route, source: _core.Route) -> bool:
+    # Within an InfiniBand subnet, a packet shows its sender's LID and no GID.
+    start = 1 if dialled.is_ib and dialled.socket_address[2] else 0
+    return dialled.socket_address[start:] == source.socket_address[start:]
+
+
 def take_challenge(station: Station, session: Session, source: _core.Route, message: Message) -> bool:
     """Settles on the route that answered. Returns whether the request should go again at once."""
     handshake, cookie = session.pending, message.get(Field.COOKIE)
-    answered = [route for route in handshake.routes if route.socket_address == source.socket_address]
+    answered = [route for route in handshake.routes if _same_place(route, source)]
     if cookie == handshake.cookie or len(cookie) > 64 or (handshake.challenges and not answered):
         return False
-    if len(handshake.routes) > 1:
-        session.route = (answered or handshake.routes)[0]
+    if (route := (answered or handshake.routes)[0]) != session.route:
+        session.route = route
         terms = station.terms(session.route, handshake.message.terms().service)
         handshake.message.fields[Field.TERMS] = terms.pack()
     handshake.routes, handshake.cookie = [session.route], cookie
@@ -66,7 +94,7 @@ def take_challenge(station: Station, session: Session, source: _core.Route, mess
     return handshake.challenges <= 2
 
 
-def take_reply(station: Station, session: Session, reply: Message) -> Error | None:
+def take_reply(station: Station, session: Session, reply: Message, now: float) -> Error | None:
     """Sets the connection up, or returns why that cannot be done."""
     handshake, theirs = session.pending, reply.terms()
     expected = auth.prove_reply(station.secret, handshake.message, reply)
@@ -76,18 +104,39 @@ def take_reply(station: Station, session: Session, reply: Message) -> Error | No
     session.remote_id, session.peer_id = reply.from_id, theirs.endpoint_id
     limits = station.agree(handshake.message.terms(), theirs)
     choice = handshake.choice.shared_with(reply, "listener")
+    if "verbs" in choice.usable and (fabric := station.fabric):
+        far = fabric.narrow(Port.of(reply))
+        if session.far:
+            session.far = session.far._replace(mtu=min(far.mtu, session.far.mtu))
+        elif "udp" in choice.usable and (why := fabric.recent_failure(far.route, now)):
+            choice = choice.without("verbs", why)
+        else:
+            session.far, handshake.locating = far, True
     if "shm" in choice.usable:
         try:
             station.core.join_memory(session.id, session.peer_id, session.remote_id, limits.window)
         except OSError as error:
             choice = choice.without("shm", f"the listener's memory could not be mapped: {error}")
-    if not choice.usable:
-        return Unreachable(f"cannot connect to {handshake.dialled}: no transport works ({choice.explain()})")
     handshake.choice, handshake.limits = choice, limits
+    if not choice.usable:
+        return no_transport(handshake)
     handshake.private_data = reply.get(Field.PRIVATE_DATA)
-    session.fields = {Field.PATHS: choice.usable[0].encode()}
     station.core.open(session.id, session.remote_id, session.route, limits.window)
     return None
+
+
+def send_probe(station: Station, session: Session) -> None:
+    if session.far and station.fabric:
+        probe = Message(Kind.PROBE, session.remote_id, session.id, station.fabric.field(session.far)).pack()
+        station.core.send_control(session.far.route, probe)
+        # A twin over UDP tells a broken fabric from a busy listener. The first probe nearly always crosses.
+        if session.retries:
+            station.core.send_control(session.route, probe)
+
+
+def no_transport(handshake: Handshake) -> Unreachable:
+    why = handshake.choice.explain()
+    return Unreachable(f"cannot connect to {handshake.dialled}: no transport works ({why})")
 
 
 def rejection_error(handshake: Handshake, message: Message) -> Error:

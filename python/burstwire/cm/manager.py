@@ -9,9 +9,11 @@ from typing import Any
 from burstwire import _core
 from burstwire.backoff import Backoff
 from burstwire.cm import auth, client, messages, paths, server
+from burstwire.cm.fabric import Port
+from burstwire.cm.lanes import Lanes
 from burstwire.cm.messages import Field, Kind, Malformed, Message, Reason, rejection
-from burstwire.cm.session import Details, Outcome, Service, Session, Station
-from burstwire.cm.table import RETRYING, WAITING, Action, Input, State, step
+from burstwire.cm.session import Details, Outcome, Service, Session, Station, with_mtu
+from burstwire.cm.table import DIALLING, RETRYING, WAITING, Action, Input, State, step
 from burstwire.errors import Unreachable
 
 _log = logging.getLogger("burstwire")
@@ -20,7 +22,17 @@ _TIME_WAIT = auth.COOKIE_LIFE + 1
 _MAX_COOKIES = 4096
 #: Sessions that only wait out their time. Past this many, requests wait too.
 _MAX_REMEMBERED = 1 << 18
-_INPUTS = {Kind.RTU: Input.RTU, Kind.REJ: Input.REJ, Kind.DREQ: Input.DREQ, Kind.DREP: Input.DREP}
+#: The fabric is given up once this many probes have come back over UDP alone. A listener that answers
+#: neither way is only busy.
+_LONE_ECHOES = 6
+_LOCATE_EVERY = 0.002
+_INPUTS = {
+    Kind.REP: Input.REP,
+    Kind.RTU: Input.RTU,
+    Kind.REJ: Input.REJ,
+    Kind.DREQ: Input.DREQ,
+    Kind.DREP: Input.DREP,
+}
 _BARE = {
     Action.SEND_RTU: Kind.RTU,
     Action.SEND_REJ: Kind.REJ,
@@ -44,10 +56,11 @@ class Manager:
         self._cookies = auth.Cookies(station.random_bytes(32))
         self._cookies_held: dict[_core.Route, tuple[bytes, float]] = {}
         self._jitter = int.from_bytes(station.random_bytes(4))
+        self._lanes = Lanes(station, self._jitter)
 
     @property
     def handshakes(self) -> int:
-        return self.population[State.REQ_SENT] + self.population[State.REP_SENT]
+        return sum(self.population[state] for state in (State.REQ_SENT, State.PROBING, State.REP_SENT))
 
     def connect(
         self,
@@ -75,7 +88,7 @@ class Manager:
     def cancel(self, id: int, error: Exception, now: float) -> None:
         self._now = now
         session = self._sessions.get(id)
-        if session and session.state is State.REQ_SENT:
+        if session and session.state in DIALLING:
             self._give_up(session, error)
 
     def cancel_all(self, error: Callable[[], Exception], now: float) -> None:
@@ -84,6 +97,10 @@ class Manager:
 
     def run_timers(self, now: float) -> float | None:
         """Returns when to call again."""
+        due, also = self._run_session_timers(now), self._lanes.run_timers(now)
+        return due if also is None else also if due is None else min(due, also)
+
+    def _run_session_timers(self, now: float) -> float | None:
         self._now = now
         while self._timers:
             due, id = self._timers[0]
@@ -104,8 +121,10 @@ class Manager:
                     self._on_message(route, messages.parse(data))
                 case ("undelivered", route, code, data):
                     self._on_undelivered(route, code, messages.parse_header(data))
-                case ("early", id, _) if id in self._sessions:
-                    self._feed(self._sessions[id], Input.RTU)
+                case ("early", id, route) if id in self._sessions:
+                    self._feed(self._sessions[id], Input.RTU, route)
+                case ("wants_lane", id) if id in self._sessions:
+                    self._lanes.ask(self._sessions[id])
                 case ("lost", id, reason) if id in self._sessions:
                     _log.info("connection to %s: %s", self._sessions[id].route, reason)
                 case ("released", id, lost, unreported):
@@ -132,8 +151,36 @@ class Manager:
             session.fields = rejection(Reason.WITHDRAWN)
         if session.state is State.REQ_SENT:
             self._on_answer(session, route, message)
-        elif message.from_id == session.remote_id and message.kind is not Kind.CHALLENGE:
-            self._feed(session, _INPUTS.get(message.kind, Input.REP))
+        elif message.from_id != session.remote_id:
+            pass
+        elif event := _INPUTS.get(message.kind):
+            self._feed(session, event, route)
+        elif message.kind is Kind.PROBE and session.state is State.REP_SENT:
+            server.take_probe(self.station, session, message)
+            self._feed(session, Input.PROBE, route)
+        elif message.kind is Kind.ECHO and session.state is State.PROBING:
+            self._on_echo(session, route)
+        elif message.kind in (Kind.RC_REQ, Kind.RC_REP) and session.state is State.ESTABLISHED:
+            self._lanes.on_message(session, message)
+
+    def _on_echo(self, session: Session, route: _core.Route) -> None:
+        if not route.is_ib:
+            session.pending.echoed = True
+        elif session.far:
+            session.move_to(session.far.route)
+            self._feed(session, Input.ECHO)
+
+    def _fall_back(self, session: Session, why: str) -> None:
+        """The fabric does not lead to the listener."""
+        self.station.counters["probes_failed"] += 1
+        if session.far and self.station.fabric:
+            self.station.fabric.note_failure(session.far.route, why, self._now)
+        session.rule_out_verbs(why)
+        if session.state is State.PROBING and session.pending.choice.usable:
+            _log.info("passing over verbs to %s: %s", session.route, why)
+            self._feed(session, Input.FALL_BACK)
+        else:
+            self._give_up(session, client.no_transport(session.pending))
 
     def _on_answer(self, session: Session, route: _core.Route, message: Message) -> None:
         if message.kind is Kind.CHALLENGE:
@@ -146,9 +193,11 @@ class Manager:
             session.pending.error = client.rejection_error(session.pending, message)
             self._feed(session, Input.REJ)
         elif message.kind is Kind.REP:
-            if error := client.take_reply(self.station, session, message):
+            if error := client.take_reply(self.station, session, message, self._now):
                 self._give_up(session, error)
                 self._on_message(route, message)  # Now a stranger's, so it is refused.
+            elif session.pending.choice.usable[0] == "verbs" and not session.route.is_ib:
+                self._feed(session, Input.UNPROVED_REP)
             else:
                 self._feed(session, Input.REP)
 
@@ -158,7 +207,12 @@ class Manager:
 
         if not request.shares_version():
             return answer(Kind.REJ, rejection(Reason.VERSION, "no wire version in common"))
+        if route.is_ib and not (self.station.fabric and self.station.fabric.exposed):
+            self.station.counters["requests_refused"] += 1
+            return answer(Kind.REJ, rejection(Reason.NO_LISTENER, "that endpoint is bound to loopback"))
         terms = request.terms()
+        if "verbs" in request.text(Field.PATHS).split(",") and self.station.fabric:
+            Port.of(request)  # It must raise before anything is remembered.
         if known := self._requests.get((terms.endpoint_id, request.from_id)):
             return self._feed(known, Input.REQ)
         if not self._cookies.is_good(request.get(Field.COOKIE), str(route), self._now):
@@ -204,19 +258,37 @@ class Manager:
         session = self._sessions.get(message.from_id)
         if session is None:
             return
-        if session.state is not State.REQ_SENT:
+        if session.state is State.PROBING:
+            if route.is_ib and code == errno.EHOSTUNREACH:
+                self._fall_back(session, f"the fabric has no way to {route}")
+            elif code == errno.ECONNREFUSED:
+                self._give_up(
+                    session, Unreachable(f"cannot connect to {session.route}: the listener is gone")
+                )
+        elif session.state is not State.REQ_SENT:
             if code == errno.ECONNREFUSED:
                 self._feed(session, Input.GIVE_UP)
         elif error := client.take_failure(session.pending, route, code):
             self._give_up(session, error)
 
     def _on_timer(self, session: Session) -> None:
-        if session.state in WAITING or session.retries < self.station.limits.retries:
+        handshake = session.handshake
+        if handshake and handshake.locating and session.state in DIALLING:
+            self._start_backoff(session)
+            return self._feed(session, Input.TIMEOUT)
+        has_retries = session.retries < self.station.limits.retries
+        if handshake and session.far and session.state is State.PROBING:
+            handshake.lone_echoes, handshake.echoed = handshake.lone_echoes + handshake.echoed, False
+            enough = handshake.lone_echoes >= _LONE_ECHOES and "udp" in handshake.choice.usable
+            if handshake.lone_echoes and (enough or not has_retries):
+                return self._fall_back(session, f"{session.far.route} answered no probe over the fabric")
+        if session.state in WAITING or has_retries:
             session.retries += 1
             self.station.counters["handshake_retries"] += session.state in RETRYING
             self._feed(session, Input.TIMEOUT)
-        elif session.state is State.REQ_SENT:
-            tries = f"{session.retries + 1} tries; is the host up, and its UDP port open?"
+        elif session.state in DIALLING:
+            doubt = "is that still its queue pair" if session.route.is_ib else "its UDP port open"
+            tries = f"{session.retries + 1} tries; is the host up, and {doubt}?"
             self._give_up(
                 session, Unreachable(f"cannot connect to {session.pending.dialled}: no answer to {tries}")
             )
@@ -232,7 +304,7 @@ class Manager:
             pass
         return id
 
-    def _feed(self, session: Session, event: Input) -> None:
+    def _feed(self, session: Session, event: Input, source: _core.Route | None = None) -> None:
         before = session.state
         if (
             before is State.REP_SENT
@@ -247,7 +319,7 @@ class Manager:
         if session.state is not before or (event is Input.TIMEOUT and before in RETRYING):
             self._set_timer(session)
         for action in actions:
-            self._perform(session, action)
+            self._perform(session, action, source)
 
     def _enter(self, session: Session, before: State) -> None:
         self.population[before] -= before is not State.IDLE
@@ -259,12 +331,16 @@ class Manager:
             del self._sessions[session.id]
             if self._requests.get((session.peer_id, session.remote_id)) is session:
                 del self._requests[session.peer_id, session.remote_id]
+        if before in DIALLING:
+            chosen = session.pending.choice.usable if session.state is State.ESTABLISHED else ()
+            session.fields = {Field.PATHS: chosen[0].encode()} if chosen else rejection(Reason.WITHDRAWN)
         if session.state in RETRYING:
-            limits = self.station.limits
-            start = limits.rtu_time if session.state is State.REP_SENT else limits.reply_time
-            session.backoff = Backoff(
-                round(start * 1000), round(limits.backoff_cap * 1000), jitter=self._jitter
-            )
+            self._start_backoff(session)
+
+    def _start_backoff(self, session: Session) -> None:
+        limits = self.station.limits
+        start = limits.rtu_time if session.state is State.REP_SENT else limits.reply_time
+        session.backoff = Backoff(round(start * 1000), round(limits.backoff_cap * 1000), jitter=self._jitter)
 
     def _set_timer(self, session: Session) -> None:
         session.due = None
@@ -272,11 +348,30 @@ class Manager:
             session.due = self._now + (next(session.backoff) / 1000 if session.backoff else _TIME_WAIT)
             heapq.heappush(self._timers, (session.due, session.id))
 
-    def _perform(self, session: Session, action: Action) -> None:
+    def _is_located(self, session: Session) -> bool:
+        try:
+            if client.locate(self.station, session, self._now):
+                return True
+        except Unreachable as error:
+            self._fall_back(session, str(error))
+            return False
+        session.due = self._now + _LOCATE_EVERY
+        heapq.heappush(self._timers, (session.due, session.id))
+        return False
+
+    def _perform(self, session: Session, action: Action, source: _core.Route | None) -> None:
         core = self.station.core
         if kind := _BARE.get(action):
             fields = session.fields if kind in (Kind.RTU, Kind.REJ) else {}
             core.send_control(session.route, Message(kind, session.remote_id, session.id, fields).pack())
+        elif action in (Action.SEND_REQ, Action.SEND_PROBE) and not self._is_located(session):
+            pass
+        elif action is Action.SEND_PROBE:
+            client.send_probe(self.station, session)
+        elif action is Action.SEND_ECHO:
+            core.send_control(
+                source or session.route, Message(Kind.ECHO, session.remote_id, session.id, {}).pack()
+            )
         elif action is Action.SEND_REQ:
             request = client.request(self.station, session.pending)
             for route in session.pending.routes:
@@ -286,15 +381,19 @@ class Manager:
         elif action is Action.DISCONNECT:
             core.disconnected(session.id)
         elif action is Action.ESTABLISH:
-            self._establish(session)
+            self._establish(session, source)
         else:
             self._abandon(session)
 
-    def _establish(self, session: Session) -> None:
+    def _establish(self, session: Session, source: _core.Route | None) -> None:
         handshake = session.pending
         if handshake.message.kind is Kind.REP:
-            server.take_choice(self.station, session)
-        choice, peer = handshake.choice, str(session.route)
+            server.take_choice(self.station, session, source)
+        choice, peer = handshake.choice, str(handshake.first_route or session.route)
+        if session.far and session.route.is_ib:
+            handshake.limits = with_mtu(handshake.limits, session.far.mtu)
+        else:
+            session.far = None
         path = paths.path_to(session.route, session.peer_id, handshake.limits.mtu)
         try:
             if not choice.usable:

@@ -28,6 +28,10 @@ class Kind(IntEnum):
     REJ = 5
     DREQ = 6
     DREP = 7
+    PROBE = 8
+    ECHO = 9
+    RC_REQ = 10
+    RC_REP = 11
 
 
 class Field(IntEnum):
@@ -43,6 +47,11 @@ class Field(IntEnum):
     PASSED_OVER = 5
     REASON = 6
     TEXT = 7
+    #: The sender's UD queue pair.
+    FABRIC = 8
+    #: The sender's RC queue pair, and in an RC_REP the one that asked.
+    LANE = 9
+    ANSWERS = 10
     #: These two come last, and are no part of the transcript.
     COOKIE = 254
     PROOF = 255

@@ -9,7 +9,7 @@ from burstwire import _core, mtu
 from burstwire.cm.messages import Field, Message, clip
 
 #: Best first.
-TRANSPORTS = ("shm", "udp")
+TRANSPORTS = ("shm", "verbs", "udp")
 
 _IP_MTU, _IPV6_MTU = 14, 24
 _USUAL_LINK_MTU = 1500
@@ -35,6 +35,9 @@ class Choice(NamedTuple):
             return self
         usable = tuple(other for other in self.usable if other != transport)
         return Choice(usable, (*self.passed_over, (transport, why)))
+
+    def over(self, route: _core.Route) -> "Choice":
+        return self.without("udp", "the address is on the fabric") if route.is_ib else self
 
     def shared_with(self, message: Message, peer: str) -> "Choice":
         offered = message.text(Field.PATHS).split(",")
@@ -89,4 +92,4 @@ def udp_limit(configured: int, route: _core.Route) -> int:
 
 
 def path_to(route: _core.Route, endpoint_id: int, limit: int) -> Path:
-    return Path(route, endpoint_id, mtu.initial(limit), mtu.probe_sizes(limit, False))
+    return Path(route, endpoint_id, mtu.initial(limit), mtu.probe_sizes(limit, route.is_ib))

@@ -2,7 +2,9 @@
 
 import logging
 
+from burstwire import _core
 from burstwire.cm import auth
+from burstwire.cm.fabric import Port
 from burstwire.cm.messages import MAX_PRIVATE_DATA, Field, Kind, Message, Reason
 from burstwire.cm.session import Handshake, Request, Service, Session, Station
 from burstwire.errors import ConfigError, Rejected
@@ -48,7 +50,9 @@ def _ask(service: Service, request: Request) -> bytes:
 def admit(station: Station, session: Session, service: Service, request: Message) -> Handshake:
     """Sets up every path that the client may choose, and makes the reply. Raises `Refusal`."""
     theirs, private_data = request.terms(), request.get(Field.PRIVATE_DATA)
-    choice = station.transports.shared_with(request, "client")
+    choice = station.choice().over(session.route).shared_with(request, "client")
+    if "verbs" in choice.usable and station.fabric:
+        session.far = station.fabric.narrow(Port.of(request))
     if not station.host or request.get(Field.HOST) != station.host:
         choice = choice.without(
             "shm", "the two ends are on different hosts or in different network namespaces"
@@ -64,7 +68,11 @@ def admit(station: Station, session: Session, service: Service, request: Message
     if not choice.usable:
         raise Refusal(Reason.NO_PATH, f"no transport works (as the listener sees it, {choice.explain()})")
     station.core.open(session.id, session.remote_id, session.route, limits.window)
-    fields = choice.fields(with_reasons=True) | {Field.TERMS: ours.pack(), Field.PRIVATE_DATA: answer}
+    # Beside private data, the reasons would not fit a datagram of 1024 bytes.
+    fields = choice.fields(with_reasons=not session.route.is_ib)
+    fields |= {Field.TERMS: ours.pack(), Field.PRIVATE_DATA: answer}
+    if session.far and station.fabric:
+        fields |= station.fabric.field(None)
     reply = Message(Kind.REP, session.remote_id, session.id, fields)
     reply.fields[Field.PROOF] = auth.prove_reply(station.secret, request, reply)
     handshake = Handshake(service.reserve(), reply, choice, limits)
@@ -72,7 +80,21 @@ def admit(station: Station, session: Session, service: Service, request: Message
     return handshake
 
 
-def take_choice(station: Station, session: Session) -> None:
-    """Learns which path the client took. It maps the segment before it says anything, so that decides."""
-    if not station.core.has_joined_memory(session.id):
-        session.pending.choice = session.pending.choice.without("shm", "the client could not map the memory")
+def take_probe(station: Station, session: Session, probe: Message) -> None:
+    """The client has heard the subnet administrator by now."""
+    if session.far and station.fabric:
+        session.far = station.fabric.narrow(Port.of(probe))
+
+
+def take_choice(station: Station, session: Session, source: _core.Route | None) -> None:
+    """Learns which path the client took, from whatever came first by way of `source`.
+
+    It maps the segment before it says anything, and once it has chosen the fabric it says all there.
+    """
+    if station.core.has_joined_memory(session.id):
+        return
+    session.pending.choice = session.pending.choice.without("shm", "the client could not map the memory")
+    if session.far and source and source.is_ib:
+        session.move_to(source)
+    elif not session.route.is_ib:
+        session.rule_out_verbs("the client could not reach this end over the fabric")

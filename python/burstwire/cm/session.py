@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from burstwire import _core
 from burstwire.backoff import Backoff
 from burstwire.cm import paths
+from burstwire.cm.fabric import Fabric, Port
 from burstwire.cm.messages import Message, Terms
 from burstwire.cm.table import State
 from burstwire.params import Limits
@@ -18,6 +19,7 @@ COUNTERS = (
     "challenges",
     "handshake_retries",
     "handshakes_abandoned",
+    "probes_failed",
     "requests_refused",
 )
 
@@ -60,10 +62,19 @@ class Station(NamedTuple):
     simulated: bool
     random_bytes: Callable[[int], bytes]
     counters: Counter[str]
+    fabric: Fabric | None = None
+
+    def choice(self) -> paths.Choice:
+        """The transports that work at present."""
+        problem = self.fabric and self.core.fabric_problem()
+        return self.transports.without("verbs", problem) if problem else self.transports
 
     def terms(self, route: _core.Route, service: int) -> Terms:
         limits = self.limits
-        mtu = limits.mtu if self.simulated else paths.udp_limit(limits.mtu, route)
+        if self.fabric and route.is_ib:
+            mtu = self.fabric.port.mtu
+        else:
+            mtu = limits.mtu if self.simulated else paths.udp_limit(limits.mtu, route)
         return Terms(self.endpoint_id, 0, limits.window, limits.max_message_size, mtu, service)
 
     def agree(self, ours: Terms, theirs: Terms) -> Limits:
@@ -75,6 +86,10 @@ class Station(NamedTuple):
 def _narrowed(limits: Limits, window: int, max_message_size: int, mtu: int) -> Limits:
     """Cached, so that thousands of connections share one object."""
     return limits._replace(window=window, max_message_size=max_message_size, mtu=mtu)
+
+
+def with_mtu(limits: Limits, mtu: int) -> Limits:
+    return _narrowed(limits, limits.window, limits.max_message_size, mtu)
 
 
 class Details(NamedTuple):
@@ -103,12 +118,20 @@ class Handshake:
         self.cookie = b""
         self.challenges = 0
         self.error: Exception | None = None
+        #: Where the handshake ran, if the connection has moved to the fabric since.
+        self.first_route: _core.Route | None = None
+        #: The subnet administrator is yet to be heard on the way to `Session.far`.
+        self.locating = False
+        #: Whether the last probe's twin came back over UDP, and how many did so alone.
+        self.echoed = False
+        self.lone_echoes = 0
 
 
 class Session:
     __slots__ = (
         "backoff",
         "due",
+        "far",
         "fields",
         "handshake",
         "id",
@@ -125,6 +148,8 @@ class Session:
         self.remote_id = remote_id
         #: The id of the peer's endpoint.
         self.peer_id = peer_id
+        #: The peer's place on the fabric, while verbs is in the running or in use.
+        self.far: Port | None = None
         self.state = State.IDLE
         self.handshake: Handshake | None = None
         #: Of the RTU or REJ that may have to be repeated.
@@ -132,6 +157,12 @@ class Session:
         self.backoff: Backoff | None = None
         self.retries = 0
         self.due: float | None = None
+
+    def move_to(self, route: _core.Route) -> None:
+        self.pending.first_route, self.route = self.route, route
+
+    def rule_out_verbs(self, why: str) -> None:
+        self.far, self.pending.choice = None, self.pending.choice.without("verbs", why)
 
     @property
     def pending(self) -> Handshake:

@@ -6,6 +6,8 @@ from enum import Enum, auto
 class State(Enum):
     IDLE = auto()
     REQ_SENT = auto()
+    #: The client has its reply, and tries the fabric before it fixes the path.
+    PROBING = auto()
     REP_SENT = auto()
     #: Remembered, so that a repeated REQ does not raise the request a second time.
     REJ_SENT = auto()
@@ -26,10 +28,17 @@ class Input(Enum):
     TIMEOUT = auto()
     #: The retries or the caller's time ran out, the peer's port is gone, or its reply is of no use.
     GIVE_UP = auto()
+    #: The fabric does not reach the peer, and another transport is left.
+    FALL_BACK = auto()
     # From the peer.
     REQ = auto()
     CHALLENGE = auto()
     REP = auto()
+    #: A reply whose best transport has yet to be shown to work.
+    UNPROVED_REP = auto()
+    PROBE = auto()
+    #: The answer to a probe, over the fabric.
+    ECHO = auto()
     #: Also data, or a mapped segment, that overtakes the RTU.
     RTU = auto()
     REJ = auto()
@@ -40,6 +49,8 @@ class Input(Enum):
 class Action(Enum):
     SEND_REQ = auto()
     SEND_REP = auto()
+    SEND_PROBE = auto()
+    SEND_ECHO = auto()
     SEND_RTU = auto()
     SEND_REJ = auto()
     SEND_DREQ = auto()
@@ -65,6 +76,12 @@ TRANSITIONS: dict[tuple[State, Input], tuple[State, tuple[Action, ...]]] = {
     (S.REQ_SENT, In.REP): (S.ESTABLISHED, (A.SEND_RTU, A.ESTABLISH)),
     (S.REQ_SENT, In.REJ): (S.IDLE, (A.ABANDON,)),
     (S.REQ_SENT, In.GIVE_UP): (S.IDLE, (A.ABANDON,)),
+    (S.REQ_SENT, In.UNPROVED_REP): (S.PROBING, (A.SEND_PROBE,)),
+    (S.PROBING, In.TIMEOUT): (S.PROBING, (A.SEND_PROBE,)),
+    (S.PROBING, In.ECHO): (S.ESTABLISHED, (A.SEND_RTU, A.ESTABLISH)),
+    (S.PROBING, In.FALL_BACK): (S.ESTABLISHED, (A.SEND_RTU, A.ESTABLISH)),
+    (S.PROBING, In.GIVE_UP): (S.IDLE, (A.SEND_REJ, A.ABANDON)),
+    (S.REP_SENT, In.PROBE): (S.REP_SENT, (A.SEND_ECHO,)),
     (S.REP_SENT, In.TIMEOUT): (S.REP_SENT, (A.SEND_REP,)),
     (S.REP_SENT, In.REQ): (S.REP_SENT, (A.SEND_REP,)),
     (S.REP_SENT, In.RTU): (S.ESTABLISHED, (A.ESTABLISH,)),
@@ -88,8 +105,10 @@ TRANSITIONS: dict[tuple[State, Input], tuple[State, tuple[Action, ...]]] = {
 }
 
 #: These resend with backoff. The others that have a TIMEOUT only wait, once.
-RETRYING = frozenset({S.REQ_SENT, S.REP_SENT, S.DREQ_SENT})
+RETRYING = frozenset({S.REQ_SENT, S.PROBING, S.REP_SENT, S.DREQ_SENT})
 WAITING = frozenset({S.REJ_SENT, S.TIME_WAIT})
+#: A call of `connect` waits for these to end.
+DIALLING = frozenset({S.REQ_SENT, S.PROBING})
 
 
 def step(state: State, event: Input) -> tuple[State, tuple[Action, ...]]:

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::Mutex;
 
 use burstwire_core::device::udp::Udp;
-use burstwire_core::device::{self as core, Address};
+use burstwire_core::device::{self as core, Address, IbAddress};
 use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::lock;
 use pyo3::exceptions::{PyOSError, PyValueError};
@@ -36,13 +36,6 @@ fn socket_address(ip: &str, port: u16, scope_id: u32) -> PyResult<SocketAddr> {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Route(pub Address);
 
-impl Route {
-    fn remote(&self) -> SocketAddr {
-        let Address::Ip { remote, .. } = self.0;
-        remote
-    }
-}
-
 #[pymethods]
 impl Route {
     #[staticmethod]
@@ -50,15 +43,30 @@ impl Route {
         Ok(Self(Address::Ip { remote: socket_address(ip, port, scope_id)?, local: None }))
     }
 
-    /// `(ip, port, scope_id)`.
+    #[staticmethod]
+    fn ib(gid: &str, queue_pair: u32, lid: u16, service_level: u8) -> PyResult<Self> {
+        let gid = match gid.parse()? {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Ok(Self(Address::Ib(IbAddress { gid, lid, queue_pair, service_level })))
+    }
+
     #[getter]
-    fn socket_address(&self) -> (String, u16, u32) {
-        let remote = self.remote();
-        (
-            remote.ip().to_string(),
-            remote.port(),
-            if let SocketAddr::V6(remote) = remote { remote.scope_id() } else { 0 },
-        )
+    fn is_ib(&self) -> bool {
+        matches!(self.0, Address::Ib(_))
+    }
+
+    /// `(ip, port, scope_id)`, or on a fabric `(gid, queue_pair, lid)`.
+    #[getter]
+    fn socket_address(&self) -> (String, u32, u32) {
+        match self.0 {
+            Address::Ip { remote, .. } => {
+                let scope_id = if let SocketAddr::V6(remote) = remote { remote.scope_id() } else { 0 };
+                (remote.ip().to_string(), remote.port().into(), scope_id)
+            }
+            Address::Ib(to) => (to.gid.to_canonical().to_string(), to.queue_pair, to.lid.into()),
+        }
     }
 
     fn __str__(&self) -> String {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use burstwire_core::completion::QueueSizes;
 use burstwire_core::connection::Terms;
+use burstwire_core::device::verbs::{Bulk, Mtu};
 use burstwire_core::endpoint::{self as core, Config};
 use burstwire_core::engine::{Event, PeerPath};
 use burstwire_core::shm::Host;
@@ -13,6 +14,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
+use crate::adapter::{Adapter, LaneEnd};
 use crate::blocking::{block, deadline, nanoseconds};
 use crate::connection::{Connection, Details};
 use crate::device::{Device, Route, os_error};
@@ -61,6 +63,22 @@ impl Endpoint {
     fn host(&self, py: Python<'_>) -> PyResult<&Host> {
         self.core(py)?.shm.as_deref().ok_or_else(|| PyOSError::new_err("the endpoint has no shared memory"))
     }
+
+    /// Queue pairs are slow to make and to connect, so the interpreter is released.
+    fn with_lane(
+        &self,
+        py: Python<'_>,
+        id: u64,
+        mtu: u32,
+        action: impl FnOnce(&Bulk, Mtu) -> Result<LaneEnd, String> + Send,
+    ) -> PyResult<LaneEnd> {
+        let core = self.core(py)?;
+        py.detach(|| {
+            let mtu = Mtu::new(mtu).ok_or("that is no InfiniBand MTU")?;
+            action(&*core.bulk(id).ok_or("the connection is closed")?, mtu)
+        })
+        .map_err(PyOSError::new_err)
+    }
 }
 
 fn event_tuple(py: Python<'_>, event: Event) -> PyResult<Py<PyAny>> {
@@ -79,6 +97,7 @@ fn event_tuple(py: Python<'_>, event: Event) -> PyResult<Py<PyAny>> {
 #[pymethods]
 impl Endpoint {
     #[new]
+    #[pyo3(signature = (id, devices, limits, shared_memory, network, adapter = None))]
     fn new(
         py: Python<'_>,
         id: u64,
@@ -86,9 +105,15 @@ impl Endpoint {
         limits: Limits,
         shared_memory: bool,
         network: Option<&SimNetwork>,
+        adapter: Option<&Adapter>,
     ) -> PyResult<Self> {
         let devices = devices.iter().map(|device| device.get().take(py)).collect::<PyResult<Vec<_>>>()?;
-        let addresses: Vec<_> = devices.iter().map(|device| device.local_address().to_string()).collect();
+        let mut verbs = adapter.map(|adapter| adapter.take(py)).transpose()?;
+        let address = match (devices.first(), &mut verbs) {
+            (Some(device), _) => device.local_address(),
+            (None, Some((_, port))) => port.device().local_address(),
+            (None, None) => return Err(PyOSError::new_err("an endpoint needs a device")),
+        };
         let Limits { qp_size, tx_burst, max_inline, peer_timeout, spin_time } = limits;
         let config = Config {
             id,
@@ -101,12 +126,9 @@ impl Endpoint {
         };
         let host = shared_memory.then(|| Host::open(id)).transpose();
         let shm_error = host.as_ref().err().map(ToString::to_string);
-        let core = core::Endpoint::start(devices, host.ok().flatten(), config).map_err(os_error)?;
-        Ok(Self {
-            core: Local::new(core),
-            subject: format!("endpoint {}", addresses.join(" and ")),
-            shm_error,
-        })
+        let core =
+            core::Endpoint::with_verbs(devices, verbs, host.ok().flatten(), config).map_err(os_error)?;
+        Ok(Self { core: Local::new(core), subject: format!("endpoint {address}"), shm_error })
     }
 
     /// Raises in a forked child.
@@ -137,11 +159,46 @@ impl Endpoint {
 
     fn next_events(&self, py: Python<'_>, ticket: u32, timeout: Option<f64>) -> PyResult<Vec<Py<PyAny>>> {
         let core = self.core(py)?;
-        let mut events = core.next_events(ticket, 0);
-        if events.is_empty() && timeout.is_none_or(|seconds| seconds > 0.0) {
+        let (mut events, mut lanes) = (core.next_events(ticket, 0), core.take_lane_requests());
+        if events.is_empty() && lanes.is_empty() && timeout.is_none_or(|seconds| seconds > 0.0) {
             events = py.detach(|| core.next_events(ticket, timeout.map_or(NEVER, nanoseconds)));
+            lanes = core.take_lane_requests();
         }
-        events.into_iter().map(|event| event_tuple(py, event)).collect()
+        let lanes = lanes.into_iter().map(|id| ("wants_lane", id).into_py_any(py));
+        events.into_iter().map(|event| event_tuple(py, event)).chain(lanes).collect()
+    }
+
+    /// Why the RDMA port carries nothing at present, if there is one and it does not.
+    fn fabric_problem(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        Ok(self.core(py)?.fabric().and_then(|fabric| fabric.problem()))
+    }
+
+    fn open_lane(&self, py: Python<'_>, id: u64, mtu: u32) -> PyResult<LaneEnd> {
+        self.with_lane(py, id, mtu, |bulk, mtu| bulk.open_lane(mtu).map(LaneEnd::from))
+    }
+
+    fn join_lane(
+        &self,
+        py: Python<'_>,
+        id: u64,
+        mtu: u32,
+        theirs: LaneEnd,
+        least_ack_timer: u8,
+    ) -> PyResult<LaneEnd> {
+        self.with_lane(py, id, mtu, |bulk, mtu| {
+            bulk.join_lane(mtu, theirs.try_into()?, least_ack_timer).map(LaneEnd::from)
+        })
+    }
+
+    /// Answers "wants_lane": with our end, to which the peer has connected, or with None.
+    fn settle_lane(&self, py: Python<'_>, id: u64, ours: Option<LaneEnd>) -> PyResult<()> {
+        let core = self.core(py)?;
+        py.detach(|| match (core.bulk(id), ours.and_then(|ours| ours.try_into().ok())) {
+            (Some(bulk), Some(ours)) => bulk.use_lane(ours),
+            (Some(bulk), None) => bulk.give_up(),
+            (None, _) => {}
+        });
+        Ok(())
     }
 
     /// In virtual time: polls once, and returns when that is next needed, in nanoseconds.

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::RawFd;
 
-use crate::device::{Address, Device, DeviceLimits, Fault, Received, Transmit};
+use crate::device::{Address, Device, DeviceLimits, Fault, Postponed, Received, Transmit};
 use crate::fragment::{Fragment, SendPools, Span, receive_fragments};
 use crate::ring::{Completion, PostError, Request, RingStats, SendQueue, SendRing};
 use crate::sys::time::{MILLISECOND, now};
@@ -133,6 +133,19 @@ impl Port {
         let outlet = self.ring.queue_mut();
         outlet.device.poll_recv(arrivals, faults);
         faults.append(&mut outlet.faults);
+        while let Some(postponed) = self.device().take_postponed() {
+            self.resend(postponed);
+        }
+    }
+
+    /// With no room it is lost, like any datagram.
+    #[cold]
+    fn resend(&mut self, Postponed { to, datagram }: Postponed) {
+        let len = datagram.len();
+        if let Some(mut fragment) = self.reserve(len) {
+            fragment.bytes_mut()[..len].copy_from_slice(&datagram);
+            self.send(Train { fragment, len, segment: len, to, owner: 0 });
+        }
     }
 
     pub fn repost(&mut self, arrival: Received) {

@@ -7,6 +7,7 @@ use std::thread::JoinHandle;
 
 use crate::completion::{Port, QueueSizes};
 use crate::connection::{Connection, Terms};
+use crate::device::verbs::{Bulk, Fabric};
 use crate::device::{Address, Device};
 use crate::engine::{Engine, Event, PeerPath};
 use crate::progress::Hub;
@@ -30,6 +31,10 @@ pub struct Config {
 pub struct Endpoint {
     pub(crate) hub: Arc<Hub>,
     pub shm: Option<Arc<Host>>,
+    /// Until the endpoint stops.
+    fabric: Mutex<Option<Arc<Fabric>>>,
+    /// Connections that have asked for an RC queue pair.
+    lane_requests: Mutex<Vec<u64>>,
     events: Arc<Signal>,
     thread: Mutex<Option<JoinHandle<()>>>,
     connections: Mutex<BTreeMap<u64, Weak<Connection>>>,
@@ -41,8 +46,19 @@ impl Endpoint {
         shm: Option<Arc<Host>>,
         config: Config,
     ) -> io::Result<Arc<Self>> {
-        let ports =
-            devices.into_iter().map(|device| Port::new(device, config.sizes)).collect::<io::Result<_>>()?;
+        Self::with_verbs(devices, None, shm, config)
+    }
+
+    /// The port for verbs comes ready-made, so that a caller can go on without it if that fails.
+    pub fn with_verbs(
+        devices: Vec<Box<dyn Device>>,
+        verbs: Option<(Arc<Fabric>, Port)>,
+        shm: Option<Arc<Host>>,
+        config: Config,
+    ) -> io::Result<Arc<Self>> {
+        let (fabric, port) = verbs.unzip();
+        let ports = devices.into_iter().map(|device| Port::new(device, config.sizes));
+        let ports = ports.chain(port.map(Ok)).collect::<io::Result<_>>()?;
         let engine = Engine::new(config.id, ports, config.peer_timeout);
         let events = engine.signal.clone();
         let hub = Arc::new(Hub::new(engine, config.clock, config.spin_time)?);
@@ -50,7 +66,35 @@ impl Endpoint {
         let thread = matches!(hub.clock, Clock::Real)
             .then(|| sys::spawn("burstwire-io", move || driven.run()))
             .transpose()?;
-        Ok(Arc::new(Self { hub, shm, events, thread: thread.into(), connections: Mutex::default() }))
+        Ok(Arc::new(Self {
+            hub,
+            shm,
+            fabric: fabric.into(),
+            lane_requests: Mutex::default(),
+            events,
+            thread: thread.into(),
+            connections: Mutex::default(),
+        }))
+    }
+
+    pub fn fabric(&self) -> Option<Arc<Fabric>> {
+        lock(&self.fabric).clone()
+    }
+
+    /// The RDMA side of an open connection over verbs.
+    pub fn bulk(&self, id: u64) -> Option<Arc<Bulk>> {
+        let connection = lock(&self.connections).get(&id)?.upgrade();
+        connection?.bulk.clone()
+    }
+
+    pub(crate) fn request_lane(&self, id: u64) {
+        lock(&self.lane_requests).push(id);
+        self.events.notify();
+    }
+
+    /// Each must be answered with `Bulk::use_lane` or `Bulk::give_up`.
+    pub fn take_lane_requests(&self) -> Vec<u64> {
+        std::mem::take(&mut lock(&self.lane_requests))
     }
 
     pub fn reaches(&self, address: &Address) -> bool {
@@ -106,8 +150,12 @@ impl Endpoint {
             }
             None => None,
         };
+        let bulk = match (path.route, &link) {
+            (Address::Ib(peer), None) => self.fabric().map(|fabric| Bulk::new(fabric, peer, signal.clone())),
+            _ => None,
+        };
         self.hub.change(|engine, now| engine.establish(id, path, link.clone(), now));
-        let connection = Arc::new(Connection::new(self.clone(), id, terms, link, signal));
+        let connection = Arc::new(Connection::new(self.clone(), id, terms, link, bulk, signal));
         lock(&self.connections).insert(id, Arc::downgrade(&connection));
         Ok(connection)
     }
@@ -180,6 +228,7 @@ impl Endpoint {
         if let Some(host) = &self.shm {
             host.close();
         }
+        lock(&self.fabric).take();
     }
 
     pub fn counters(&self) -> Vec<(&'static str, u64)> {

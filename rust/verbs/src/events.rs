@@ -1,7 +1,9 @@
 //! Asynchronous events, and one descriptor that wakes for them and for completions.
 
 use std::fmt;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use crate::error::errno;
 use crate::sys::*;
@@ -75,27 +77,35 @@ impl Context {
     }
 }
 
-/// One descriptor, readable while a channel has a notification or its device has an event.
+/// One descriptor, readable while a channel has a notification, its device has an event, or it has been rung.
 ///
 /// To sleep: `arm` the queues, poll them once more, and wait for this. On waking, `drain` the channel and
-/// call `next_event` until it gives `None`.
+/// call `next_event` until it gives `None`, as far as `pending` says that there is a need.
 pub struct Wakeup {
     epoll: OwnedFd,
-    _channel: CompletionChannel,
+    bell: File,
+    channel: CompletionChannel,
+}
+
+/// Why a `Wakeup` is readable.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Pending {
+    pub notifications: bool,
+    pub events: bool,
+    pub rung: bool,
 }
 
 impl Wakeup {
     pub fn new(channel: &CompletionChannel) -> Result<Self> {
         let failed = || Error::os("watch the RDMA event descriptors", errno());
-        // SAFETY: the call touches no memory, and nothing else owns the descriptor that it returns.
-        let epoll = unsafe {
-            match libc::epoll_create1(libc::EPOLL_CLOEXEC) {
-                -1 => return Err(failed()),
-                fd => OwnedFd::from_raw_fd(fd),
-            }
-        };
-        for fd in [channel.as_fd(), channel.context().event_fd()] {
-            let mut interest = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
+        // SAFETY: it is given only what a call that opens a descriptor has just returned.
+        let own = |fd| if fd < 0 { Err(failed()) } else { Ok(unsafe { OwnedFd::from_raw_fd(fd) }) };
+        // SAFETY: the call touches no memory.
+        let epoll = own(unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) })?;
+        // SAFETY: as above.
+        let bell = own(unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) })?;
+        for (index, fd) in (0..).zip([channel.as_fd(), channel.context().event_fd(), bell.as_fd()]) {
+            let mut interest = libc::epoll_event { events: libc::EPOLLIN as u32, u64: index };
             // SAFETY: both descriptors are open, and `interest` outlives the call.
             if unsafe {
                 libc::epoll_ctl(epoll.as_raw_fd(), libc::EPOLL_CTL_ADD, fd.as_raw_fd(), &mut interest)
@@ -104,7 +114,44 @@ impl Wakeup {
                 return Err(failed());
             }
         }
-        Ok(Self { epoll, _channel: channel.clone() })
+        Ok(Self { epoll, bell: bell.into(), channel: channel.clone() })
+    }
+
+    /// Makes it readable until the next `pending`.
+    pub fn ring(&self) {
+        // This fails only when the count is about to overflow, and then it is readable already.
+        (&self.bell).write_all(&1u64.to_ne_bytes()).ok();
+    }
+
+    /// Never blocks.
+    pub fn pending(&self) -> Pending {
+        let mut found = [libc::epoll_event { events: 0, u64: 0 }; 3];
+        // SAFETY: there is room for the three events that are asked for.
+        let count = unsafe { libc::epoll_wait(self.epoll.as_raw_fd(), found.as_mut_ptr(), 3, 0) };
+        let has = |index| found[..count.max(0) as usize].iter().any(|event| { event.u64 } == index);
+        let rung = has(2) && (&self.bell).read_exact(&mut [0; 8]).is_ok();
+        Pending { notifications: has(0), events: has(1), rung }
+    }
+
+    /// For a device that has gone, whose descriptors would stay readable for ever.
+    pub fn stop_watching(&self) {
+        for fd in [self.channel.as_fd(), self.channel.context().event_fd()] {
+            // SAFETY: both descriptors are open, and this operation takes no event.
+            unsafe {
+                libc::epoll_ctl(
+                    self.epoll.as_raw_fd(),
+                    libc::EPOLL_CTL_DEL,
+                    fd.as_raw_fd(),
+                    std::ptr::null_mut(),
+                )
+            };
+        }
+    }
+
+    /// Its own descriptors, the channel's and the device's, for a forked child to close.
+    pub fn descriptors(&self) -> [RawFd; 5] {
+        let [command, events] = self.channel.context().descriptors();
+        [self.epoll.as_raw_fd(), self.bell.as_raw_fd(), self.channel.as_fd().as_raw_fd(), command, events]
     }
 }
 

@@ -40,7 +40,7 @@ pub use address::{AddressHandle, GRH_LEN, PortAddress, Route};
 pub use completion::{Completion, CompletionChannel, CompletionQueue, Failure};
 pub use context::Context;
 pub use error::{Error, ErrorKind, PostError, Result};
-pub use events::{Event, Wakeup};
+pub use events::{Event, Pending, Wakeup};
 pub use library::{ForkProtection, fork_protection};
 pub use memory::{Access, Buffer, MemoryRegion, ProtectionDomain, RemoteBuffer, memlock_limit};
 pub use rc::{RcConfig, RcOffer, RcQueuePair, RcTimers};

@@ -216,7 +216,7 @@ constants! {
         IBV_MTU_256 = 1, IBV_MTU_4096 = 5,
         IBV_GID_TYPE_ROCE_V1 = 1, IBV_GID_TYPE_ROCE_V2 = 2,
         IBV_QPT_RC = 2, IBV_QPT_UD = 4,
-        IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3, IBV_QPS_ERR = 6,
+        IBV_QPS_RESET = 0, IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3, IBV_QPS_ERR = 6,
         IBV_WR_SEND = 2, IBV_WR_RDMA_READ = 4,
         IBV_SEND_SIGNALED = 2, IBV_SEND_INLINE = 8,
         IBV_WC_GRH = 1,

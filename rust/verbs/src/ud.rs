@@ -63,6 +63,7 @@ pub struct UdQueuePair {
     pair: QueuePair,
     limits: UdLimits,
     link_layer: LinkLayer,
+    keys: (u32, u16),
     sends: Vec<(ibv_send_wr, ibv_sge)>,
     receives: Vec<(ibv_recv_wr, ibv_sge)>,
     /// The address handle of each recent send, in a ring with room for a full send queue and a full batch.
@@ -98,10 +99,7 @@ impl UdQueuePair {
             max_inline.min(mtu),
         )?;
 
-        let attr = ibv_qp_attr { qkey, pkey_index, port_num: port.number, ..Default::default() };
-        pair.move_to(IBV_QPS_INIT, attr, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, "join the port")?;
-        pair.move_to(IBV_QPS_RTR, attr, 0, "start receiving")?;
-        pair.move_to(IBV_QPS_RTS, attr, IBV_QP_SQ_PSN, "start sending")?;
+        Self::start(&pair, qkey, pkey_index)?;
 
         let max_inline = pair.granted.max_inline_data.min(mtu);
         let recv_len = GRH_LEN as u32 + port.max_mtu.bytes().max(mtu);
@@ -110,11 +108,31 @@ impl UdQueuePair {
             pair,
             limits: UdLimits { send_depth, recv_depth, max_inline, mtu, recv_len },
             link_layer: port.link_layer,
+            keys: (qkey, pkey_index),
             sends: Vec::new(),
             receives: Vec::new(),
             handles: vec![None; slots.next_power_of_two()].into(),
             next_handle: 0,
         })
+    }
+
+    fn start(pair: &QueuePair, qkey: u32, pkey_index: u16) -> Result<()> {
+        let port_num = pair.domain.context().port().number;
+        let attr = ibv_qp_attr { qkey, pkey_index, port_num, ..Default::default() };
+        pair.move_to(IBV_QPS_INIT, attr, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, "join the port")?;
+        pair.move_to(IBV_QPS_RTR, attr, 0, "start receiving")?;
+        pair.move_to(IBV_QPS_RTS, attr, IBV_QP_SQ_PSN, "start sending")
+    }
+
+    /// Brings the queue pair back from an error, under the same number. It forgets every request, staged
+    /// or posted. Some providers leave old completions in the queues, for the caller to discard.
+    pub fn restart(&mut self) -> Result<()> {
+        self.sends.clear();
+        self.receives.clear();
+        self.pair.set_error()?;
+        self.pair.move_to(IBV_QPS_RESET, ibv_qp_attr::default(), 0, "reset the work queues")?;
+        self.handles.fill(None);
+        Self::start(&self.pair, self.keys.0, self.keys.1)
     }
 
     pub fn number(&self) -> u32 {

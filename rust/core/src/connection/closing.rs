@@ -17,7 +17,11 @@ impl Connection {
         }
         self.mtu();
         lock(&self.incoming).reader.end(Error::CLOSED);
-        let super::Outgoing { writer, ring } = &mut *outgoing;
+        let super::Outgoing { writer, ring, loan } = &mut *outgoing;
+        *loan = None;
+        if let Some(bulk) = &self.bulk {
+            bulk.close();
+        }
         if let (Some(link), Some(ring)) = (&self.link, ring) {
             // The state goes first, so that a peer that has read the end cannot then send unawares.
             link.set_state(if graceful { State::Closed } else { State::Aborted });

@@ -1,5 +1,6 @@
 //! A connection as a program sees it: messages, with waiting, over either kind of path.
 
+mod bulk;
 mod closing;
 mod receiving;
 mod sending;
@@ -9,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 pub use self::stepping::{Halt, Stint};
+use crate::device::verbs::{Bulk, Loan};
 use crate::endpoint::Endpoint;
 use crate::framing::{Geometry, PART, Reader, Writer};
 use crate::shm::{Consumer, Interest, Link, Producer};
@@ -26,6 +28,8 @@ pub struct Terms {
 struct Outgoing {
     writer: Writer,
     ring: Option<Producer>,
+    /// Keeps what the half-written message has on offer open to the peer.
+    loan: Option<Box<Loan>>,
 }
 
 struct Incoming {
@@ -40,6 +44,7 @@ pub struct Connection {
     id: u64,
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) link: Option<Arc<Link>>,
+    pub(crate) bulk: Option<Arc<Bulk>>,
     pub(crate) signal: Arc<Signal>,
     window: u64,
     closed: AtomicBool,
@@ -50,7 +55,7 @@ pub struct Connection {
 /// Runs an expression with the writer and the sink of a locked `Outgoing`.
 macro_rules! with_sink {
     ($connection:expr, $outgoing:expr, |$writer:ident, $sink:ident| $body:expr) => {{
-        let Outgoing { writer: $writer, ring } = $outgoing;
+        let Outgoing { writer: $writer, ring, .. } = $outgoing;
         match ring {
             Some(ring) => Ok(ring.writing(|$sink| $body)),
             None => $connection.endpoint.hub.write($connection.id, |$sink| $body),
@@ -77,20 +82,25 @@ impl Connection {
         id: u64,
         terms: Terms,
         link: Option<Arc<Link>>,
+        bulk: Option<Arc<Bulk>>,
         signal: Arc<Signal>,
     ) -> Self {
         let geometry = link.as_ref().map_or_else(|| Geometry::datagram(terms.window), |link| link.geometry);
         let outgoing = Outgoing {
             writer: Writer::new(geometry, terms.max_message_size),
             ring: link.clone().map(Producer::new),
+            loan: None,
         };
-        let incoming = Incoming {
+        let mut incoming = Incoming {
             reader: Reader::new(geometry, terms.max_message_size),
             ring: link.clone().map(Consumer::new),
         };
+        if bulk.is_some() {
+            incoming.reader.allow_offers();
+        }
         let (outgoing, incoming, closed, mtu) = (outgoing.into(), incoming.into(), false.into(), 0.into());
         let connection =
-            Self { outgoing, incoming, id, endpoint, link, signal, window: terms.window, closed, mtu };
+            Self { outgoing, incoming, id, endpoint, link, bulk, signal, window: terms.window, closed, mtu };
         connection.mtu();
         connection
     }
@@ -135,6 +145,7 @@ impl Connection {
                 ]);
             }
         });
+        all.extend(self.bulk.iter().flat_map(|bulk| bulk.counters()));
         all
     }
 

@@ -72,7 +72,9 @@ impl Connection {
         exact: bool,
     ) -> Result<Step<Option<usize>>> {
         self.reading(|incoming| {
-            with_source!(self, incoming, |reader, source| reader.step(source, state, to, exact))?
+            let step =
+                with_source!(self, &mut *incoming, |reader, source| reader.step(source, state, to, exact))??;
+            self.or_fetch(step, &mut incoming.reader, state, to)
         })
     }
 
@@ -99,8 +101,11 @@ impl Connection {
     /// For a poller. Done if a receive would return or raise at once; if blocked, `signal` will tell of a change.
     pub(crate) fn readiness(&self) -> Step<()> {
         let check = || {
-            self.reading(|incoming| with_source!(self, incoming, |reader, source| reader.make_ready(source))?)
-                .unwrap_or(Step::Done(()))
+            self.reading(|incoming| {
+                let step = with_source!(self, &mut *incoming, |reader, source| reader.make_ready(source))??;
+                self.or_fetch(step, &mut incoming.reader, &mut Receiving::default(), &mut [])
+            })
+            .unwrap_or(Step::Done(()))
         };
         match (check(), &self.link) {
             (Step::Blocked, Some(link)) => {

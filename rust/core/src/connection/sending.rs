@@ -42,14 +42,21 @@ impl Connection {
 
     /// One bounded step of `send`, which never waits. The buffers are the same in every step.
     pub fn send_step(&self, message: &mut Sending, buffers: &[&[u8]]) -> Result<Step<()>> {
-        self.writing(|outgoing| {
-            with_sink!(self, outgoing, |writer, sink| writer.step(sink, message, buffers))?
+        self.writing(|outgoing| match &self.bulk {
+            // Only these may wait for the reader's code, which an offer does.
+            Some(bulk) if message.total() as u64 > self.window => self.lend(bulk, outgoing, message, buffers),
+            _ => with_sink!(self, outgoing, |writer, sink| writer.step(sink, message, buffers))?,
         })
     }
 
     /// Withdraws a message whose last step failed, blocked or moved. One that is committed must be finished.
     pub fn cancel_send(&self, message: &mut Sending) {
-        self.writing(|outgoing| with_sink!(self, outgoing, |writer, sink| writer.cancel(sink, message))).ok();
+        self.writing(|outgoing| {
+            if message.has_begun() {
+                outgoing.loan = None;
+            }
+            with_sink!(self, outgoing, |writer, sink| writer.cancel(sink, message)).ok();
+        });
     }
 
     /// Locks the sending side for `action`, and then passes the turn on if it has come free.

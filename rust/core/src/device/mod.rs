@@ -3,9 +3,10 @@
 pub mod scripted;
 pub mod sim;
 pub mod udp;
+pub mod verbs;
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
@@ -17,13 +18,34 @@ use crate::sys::memory::Mapping;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
     /// `local` is the address that the peer dialled, on a socket that has several.
-    Ip { remote: SocketAddr, local: Option<IpAddr> },
+    Ip {
+        remote: SocketAddr,
+        local: Option<IpAddr>,
+    },
+    Ib(IbAddress),
+}
+
+/// A UD queue pair. On RoCE the LID is 0. Within an InfiniBand subnet the GID may be `::`, for unknown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct IbAddress {
+    pub gid: Ipv6Addr,
+    pub lid: u16,
+    pub queue_pair: u32,
+    pub service_level: u8,
 }
 
 impl std::fmt::Display for Address {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self::Ip { remote, .. } = self;
-        remote.fmt(f)
+        match *self {
+            Self::Ip { remote, .. } => remote.fmt(f),
+            Self::Ib(IbAddress { gid, lid, queue_pair, .. }) => {
+                let lid = if lid == 0 { String::new() } else { format!("{lid}@") };
+                match gid.to_canonical() {
+                    IpAddr::V4(gid) => write!(f, "ib://{lid}{gid}:{queue_pair}"),
+                    IpAddr::V6(gid) => write!(f, "ib://{lid}[{gid}]:{queue_pair}"),
+                }
+            }
+        }
     }
 }
 
@@ -77,6 +99,12 @@ pub enum Fault {
     Down(String),
 }
 
+/// A datagram that a device kept back while it looked for the way, and that can now be posted again.
+pub struct Postponed {
+    pub to: Address,
+    pub datagram: Vec<u8>,
+}
+
 pub trait Device: Send {
     fn name(&self) -> &'static str;
     fn limits(&self) -> DeviceLimits;
@@ -101,6 +129,10 @@ pub trait Device: Send {
     fn poll_send(&mut self) -> Option<Completion>;
     /// Adds a bounded batch of arrivals. News from the network comes after all that arrived before it.
     fn poll_recv(&mut self, arrivals: &mut Vec<Received>, faults: &mut Vec<Fault>);
+
+    fn take_postponed(&mut self) -> Option<Postponed> {
+        None
+    }
 
     /// Readable when there is something to poll, once `arm` has been called.
     fn descriptor(&self) -> Option<RawFd>;

@@ -2,12 +2,15 @@
 //!
 //! A record is an 8-byte header and a payload padded to 8. A short message is one `Whole`. A long one is
 //! `Begin` and then `Part`s, and the last part is its commit point: an `Abort` before that withdraws it.
+//! Over verbs, an `Offer` and its `Mark` may stand in for parts other than the last: see `offer`.
 
+mod offer;
 mod reader;
 mod writer;
 
 use std::mem::MaybeUninit;
 
+pub use self::offer::{Fetch, Fetched, LEAST_OFFER, MOST_OFFER, Offer};
 pub use self::reader::{Reader, Receiving};
 pub use self::writer::{Sending, Writer};
 use crate::{Error, Result};
@@ -25,6 +28,9 @@ pub enum Record {
     Part(usize),
     Abort,
     End,
+    /// Of so many bytes. The payload says where they lie.
+    Offer(usize),
+    Mark,
 }
 
 impl Record {
@@ -37,6 +43,8 @@ impl Record {
             Self::Part(len) => (len as u64) << 8 | 3,
             Self::Abort => 4,
             Self::End => 5,
+            Self::Offer(len) => (len as u64) << 8 | 6,
+            Self::Mark => 7,
         }
     }
 
@@ -48,6 +56,8 @@ impl Record {
             (3, len) if len > 0 && len <= PART as u64 => Ok(Self::Part(len as usize)),
             (4, 0) => Ok(Self::Abort),
             (5, 0) => Ok(Self::End),
+            (6, len) if len > 0 && len <= MOST_OFFER as u64 => Ok(Self::Offer(len as usize)),
+            (7, 0) => Ok(Self::Mark),
             _ => Err(Error::protocol("a record has no valid header")),
         }
     }
@@ -57,6 +67,7 @@ impl Record {
     pub fn size(self) -> u64 {
         match self {
             Self::Whole(len) | Self::Part(len) => HEADER + (len as u64).next_multiple_of(HEADER),
+            Self::Offer(_) => HEADER + Offer::PAYLOAD as u64,
             _ => HEADER,
         }
     }

@@ -1,8 +1,11 @@
 //! Putting messages together again. Every record is checked, because the peer may write anything.
 #![allow(unsafe_code)]
 
+mod fetching;
+
 use std::mem::MaybeUninit;
 
+use self::fetching::Offers;
 use super::{Geometry, HEADER, Record, STEP, Source, Target};
 use crate::sys::memory;
 use crate::wait::Step;
@@ -16,6 +19,8 @@ struct Partial {
     total: usize,
     /// What has been taken off the stream and lies in no caller's buffer.
     stash: Vec<u8>,
+    /// It is finished in the stash, even while that is empty.
+    aside: bool,
 }
 
 /// How far one receive has got. Dropping it half-way needs `Reader::cancel`.
@@ -28,6 +33,8 @@ pub struct Receiving {
 pub struct Reader {
     geometry: Geometry,
     max_message: u64,
+    /// Where the path has them. It may be writing to the stash, so it is dropped first.
+    offers: Option<Box<Offers>>,
     partial: Option<Partial>,
     /// The thread whose buffer holds part of the next message.
     turn: Option<usize>,
@@ -41,8 +48,18 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(geometry: Geometry, max_message: u64) -> Self {
-        let (partial, turn, ended) = (None, None, None);
-        Self { geometry, max_message, partial, turn, turn_wanted: false, ended, messages: 0, bytes: 0 }
+        let (offers, partial, turn, ended) = (None, None, None, None);
+        Self {
+            geometry,
+            max_message,
+            offers,
+            partial,
+            turn,
+            turn_wanted: false,
+            ended,
+            messages: 0,
+            bytes: 0,
+        }
     }
 
     /// Takes a short message if one is next and nothing at all stands in its way.
@@ -74,6 +91,7 @@ impl Reader {
     }
 
     pub fn end(&mut self, reason: Error) {
+        self.offers = None;
         (self.ended, self.partial, self.turn) = (Some(reason), None, None);
     }
 
@@ -95,11 +113,18 @@ impl Reader {
     }
 
     /// The next record of a message that lacks `missing` bytes: a `Part` that fits, or `Abort`.
-    fn next_part(&mut self, source: &impl Source, missing: usize) -> Result<Option<Record>> {
-        match self.next_record(source)? {
-            Some(Record::Part(len)) if len <= missing => Ok(Some(Record::Part(len))),
-            record @ (None | Some(Record::Abort)) => Ok(record),
-            Some(_) => self.fail(Error::protocol("a message's parts do not add up")),
+    fn next_part(&mut self, source: &mut impl Source, missing: usize) -> Result<Option<Record>> {
+        loop {
+            match self.next_record(source)? {
+                Some(Record::Part(len)) if len <= missing => return Ok(Some(Record::Part(len))),
+                record @ (None | Some(Record::Abort)) => return Ok(record),
+                Some(record @ (Record::Offer(_) | Record::Mark)) if self.offers.is_some() => {
+                    if !self.pass_offer(source, record, missing).or_else(|error| self.fail(error))? {
+                        return Ok(None);
+                    }
+                }
+                Some(_) => return self.fail(Error::protocol("a message's parts do not add up")),
+            }
         }
     }
 
@@ -111,6 +136,9 @@ impl Reader {
             match source.peek(skip) {
                 Ok(Some(record @ Record::Part(len))) if len <= missing => {
                     (skip, missing) = (skip + record.size(), missing - len)
+                }
+                Ok(Some(record @ (Record::Offer(_) | Record::Mark))) if self.offers.is_some() => {
+                    skip += record.size()
                 }
                 Ok(Some(Record::Abort)) => return (skip, Some(false)),
                 _ => break,
@@ -152,7 +180,9 @@ impl Reader {
                 Some(Record::Whole(len)) if len as u64 <= self.max_message => return Ok(Step::Done(len)),
                 Some(record @ Record::Begin(total)) if total <= self.max_message => {
                     source.advance(record);
-                    self.partial = Some(Partial { total: total as usize, stash: Vec::new() });
+                    let aside = total > self.geometry.window
+                        && self.offers.as_mut().is_some_and(|offers| offers.is_wary());
+                    self.partial = Some(Partial { total: total as usize, stash: Vec::new(), aside });
                     (total as usize, total as usize)
                 }
                 Some(Record::End) => return self.fail(Error::Ended),
@@ -254,7 +284,9 @@ impl Reader {
                 }
                 // A message that has once been put aside is finished there, so that short timeouts do not
                 // copy it back and forth.
-                Some(partial) if (1..len).contains(&partial.stash.len()) => return self.absorb(source),
+                Some(Partial { stash, aside, .. }) if stash.len() < len && (*aside || !stash.is_empty()) => {
+                    return self.absorb(source);
+                }
                 Some(_) => {
                     (self.turn, *state) = (Some(sys::thread_id()), Receiving { filled: 0, has_turn: true })
                 }
@@ -269,7 +301,8 @@ impl Reader {
         state: &mut Receiving,
         to: &mut [MaybeUninit<u8>],
     ) -> Result<Step<Option<usize>>> {
-        let Partial { total, ref stash } = *self.partial.as_ref().expect("the turn is for a partial message");
+        let Partial { total, ref stash, .. } =
+            *self.partial.as_ref().expect("the turn is for a partial message");
         let (before, from_stash) = (state.filled, !stash.is_empty());
         if from_stash {
             state.filled = total.min(before + 4 * STEP);
@@ -304,6 +337,7 @@ impl Reader {
 
     /// Gives up a receive, keeping what `to` holds for the next one.
     pub fn cancel(&mut self, state: &mut Receiving, to: &[MaybeUninit<u8>]) {
+        self.stop_fetching(state);
         let Receiving { filled, has_turn: true } = std::mem::take(state) else { return };
         self.turn = None;
         if let Some(Partial { stash, .. }) = self.partial.as_mut().filter(|partial| partial.stash.is_empty())

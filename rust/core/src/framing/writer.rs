@@ -1,6 +1,6 @@
 //! Cutting messages into records, within the window.
 
-use super::{Geometry, PART, Record, STEP, Sink};
+use super::{Geometry, HEADER, MOST_OFFER, Offer, PART, Record, STEP, Sink};
 use crate::wait::Step;
 use crate::{Error, Result, sys};
 
@@ -13,6 +13,8 @@ pub struct Sending {
     index: usize,
     offset: usize,
     begun: bool,
+    /// The length of the offer that awaits its answer, or 0.
+    offered: usize,
 }
 
 impl Sending {
@@ -22,6 +24,27 @@ impl Sending {
             total: buffers.iter().fold(0, |sum, buffer| sum.saturating_add(buffer.len())),
             ..Self::default()
         }
+    }
+
+    pub(crate) fn total(&self) -> usize {
+        self.total
+    }
+
+    pub(crate) fn has_begun(&self) -> bool {
+        self.begun
+    }
+
+    pub(crate) fn has_offered(&self) -> bool {
+        self.offered > 0
+    }
+
+    /// The bytes that come next, as far as one offer can cover them. The last byte is left for the commit.
+    pub(crate) fn offerable<'a>(&mut self, buffers: &[&'a [u8]]) -> &'a [u8] {
+        while self.offset == buffers[self.index].len() {
+            (self.index, self.offset) = (self.index + 1, 0);
+        }
+        let rest = &buffers[self.index][self.offset..];
+        &rest[..rest.len().min(self.total - self.sent - 1).min(MOST_OFFER)]
     }
 
     fn gather(&mut self, sink: &mut impl Sink, buffers: &[&[u8]], len: usize) {
@@ -115,18 +138,11 @@ impl Writer {
         message: &mut Sending,
         buffers: &[&[u8]],
     ) -> Result<Step<()>> {
-        self.ended.clone().map_or_else(|| sink.check(), Err)?;
-        let total = message.total as u64;
-        // A message that fits the window waits until all of it fits, and then never blocks or aborts.
-        let in_window = total <= self.geometry.window;
-        if !message.begun {
-            if total > self.max_message {
-                return Err(Error::TooLarge { size: total, limit: self.max_message });
-            }
-            if !self.has_turn()? || !self.fits_window(sink, if in_window { total } else { 0 })? {
-                return Ok(Step::Blocked);
-            }
+        if !self.admits(sink, message)? {
+            return Ok(Step::Blocked);
         }
+        let total = message.total as u64;
+        let in_window = total <= self.geometry.window;
         let before = message.sent;
         while message.sent - before < STEP {
             let len = PART.min(message.total - message.sent);
@@ -153,6 +169,50 @@ impl Writer {
         })
     }
 
+    /// A message that fits the window waits until all of it fits, and then never blocks or aborts.
+    #[inline]
+    fn admits(&mut self, sink: &mut impl Sink, message: &Sending) -> Result<bool> {
+        self.ended.clone().map_or_else(|| sink.check(), Err)?;
+        let total = message.total as u64;
+        if total > self.max_message {
+            return Err(Error::TooLarge { size: total, limit: self.max_message });
+        }
+        let charge = if total <= self.geometry.window { total } else { 0 };
+        Ok(message.begun || (self.has_turn()? && self.fits_window(sink, charge)?))
+    }
+
+    /// Starts a message that is longer than the window, and sends none of its bytes.
+    pub fn begin(&mut self, sink: &mut impl Sink, message: &mut Sending) -> Result<Step<()>> {
+        if !self.admits(sink, message)? || !Self::fits(sink, 0, HEADER, self.geometry.bulk)? {
+            return Ok(Step::Blocked);
+        }
+        sink.commit(Record::Begin(message.total as u64));
+        (message.begun, self.turn) = (true, Some(sys::thread_id()));
+        Ok(Step::Moved(0))
+    }
+
+    /// Offers the next bytes of a message that has begun. Until `answer` has one, it takes no other step.
+    pub fn offer(&mut self, sink: &mut impl Sink, message: &mut Sending, offer: Offer) -> Result<()> {
+        self.admits(sink, message)?;
+        sink.write(0, &offer.payload());
+        sink.commit(Record::Offer(offer.len));
+        sink.commit(Record::Mark);
+        message.offered = offer.len;
+        Ok(())
+    }
+
+    /// The bytes that the reader took of the offer, all or none, once it has said.
+    pub fn answer(&mut self, sink: &mut impl Sink, message: &mut Sending) -> Result<Option<usize>> {
+        self.admits(sink, message)?;
+        let taken = match sink.written() - sink.consumed(true)? {
+            0 => message.offered,
+            HEADER => 0,
+            _ => return Ok(None),
+        };
+        (message.sent, message.offset, message.offered) = (message.sent + taken, message.offset + taken, 0);
+        Ok(Some(taken))
+    }
+
     fn has_turn(&mut self) -> Result<bool> {
         if self.turn == Some(sys::thread_id()) {
             return Err(Error::Invalid("this thread is already half-way through a send on the connection"));
@@ -166,6 +226,7 @@ impl Writer {
     }
 
     pub fn cancel(&mut self, sink: &mut impl Sink, message: &mut Sending) {
+        message.offered = 0;
         if std::mem::take(&mut message.begun) {
             self.withdraw(sink);
         }

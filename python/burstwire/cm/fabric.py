@@ -1,0 +1,136 @@
+"""An endpoint's place on an InfiniBand or RoCE fabric, and the way from there to a peer's."""
+
+import logging
+import socket
+import struct
+from typing import TYPE_CHECKING, NamedTuple
+
+from burstwire import _core, mtu
+from burstwire.cm.messages import Field, Malformed, Message
+from burstwire.errors import Timeout, Unreachable
+
+if TYPE_CHECKING:
+    from burstwire.sa import Resolver
+
+_log = logging.getLogger("burstwire")
+
+_PORT = struct.Struct("<16sHIHB")
+#: A failed probe or a silent administrator is not waited for again within this many seconds.
+_MEMORY = 30.0
+_MAX_FAILURES = 4096
+#: About 3 s in all, which a listener's retries outlast.
+_QUERY = {"start_ms": 250, "cap_ms": 1000, "retries": 3}
+
+
+class Port(NamedTuple):
+    """A UD queue pair, and what the path to it allows."""
+
+    route: _core.Route
+    mtu: int
+    #: The least RC ack timer that covers a packet's lifetime there and back.
+    ack_timer: int = 0
+
+    def pack(self) -> bytes:
+        gid, queue_pair, lid = self.route.socket_address
+        packed = socket.inet_pton(socket.AF_INET6, gid if ":" in gid else f"::ffff:{gid}")
+        return _PORT.pack(packed, lid, queue_pair, self.mtu, self.ack_timer)
+
+    @classmethod
+    def of(cls, message: Message) -> "Port":
+        if len(value := message.get(Field.FABRIC)) < _PORT.size:
+            raise Malformed("the fabric address is missing")
+        gid, lid, queue_pair, size, ack_timer = _PORT.unpack_from(value)
+        if size not in mtu.IB_MTUS or queue_pair >> 24 or ack_timer > 31:
+            raise Malformed("the fabric address is out of range")
+        route = _core.Route.ib(socket.inet_ntop(socket.AF_INET6, gid), queue_pair, lid, 0)
+        return cls(route, size, ack_timer)
+
+
+class Fabric:
+    """Only the manager's thread calls, and nothing here waits."""
+
+    def __init__(self, port: Port, device: str, number: int, *, exposed: bool) -> None:
+        self.port = port
+        #: Whether a handshake may start on the fabric.
+        self.exposed = exposed
+        self._device, self._number = device, number
+        self._gid, _, self._lid = port.route.socket_address
+        self._resolver: Resolver | None = None
+        self._silent_until = 0.0
+        self._failures: dict[tuple[str, int], tuple[float, str]] = {}
+
+    def field(self, far: Port | None) -> dict[int, bytes]:
+        """Our own address, with what we know of the path to `far`."""
+        return {Field.FABRIC: (far._replace(route=self.port.route) if far else self.port).pack()}
+
+    def narrow(self, far: Port) -> Port:
+        return far._replace(mtu=mtu.negotiate(self.port.mtu, far.mtu))
+
+    def mismatch(self, route: _core.Route) -> str | None:
+        """Why no packet can get from our port to that one, where the addresses alone show it."""
+        gid, _, lid = route.socket_address
+        if lid and not self._lid:
+            return f"{route} is on InfiniBand, and {self._device} is a RoCE device"
+        if not self._lid and (":" in gid) != (":" in self._gid):
+            return f"the GIDs {self._gid} and {gid} are of different IP versions; choose with gid_index"
+        return None
+
+    def recent_failure(self, route: _core.Route, now: float) -> str | None:
+        until, why = self._failures.get(route.socket_address[::2], (0.0, ""))
+        return why if now < until else None
+
+    def note_failure(self, route: _core.Route, why: str, now: float) -> None:
+        if len(self._failures) >= _MAX_FAILURES:
+            self._failures.clear()
+        self._failures[route.socket_address[::2]] = now + _MEMORY, why
+        if self._resolver:
+            self._resolver.forget(_destination(route))
+
+    def locate(self, far: Port, now: float) -> Port | None:
+        """On InfiniBand, what the subnet administrator says of the path, or None while it is being asked.
+
+        With no answer, the ports' own values stand. Raises `Unreachable` if there is no path.
+        """
+        if not self._lid:
+            return far
+        from burstwire import sa
+
+        gid, queue_pair, lid = far.route.socket_address
+        try:
+            resolver = self._open_resolver(now)
+            record = resolver.path(_destination(far.route), timeout=0) if resolver else None
+        except Timeout:
+            return None
+        except sa.NoAnswer as error:
+            record = self._do_without(error, now)
+        if record:
+            route = _core.Route.ib(gid, queue_pair, record.dlid, record.service_level)
+            return Port(route, mtu.negotiate(far.mtu, record.mtu), min(record.packet_lifetime + 1, 31))
+        if not lid:
+            raise Unreachable(f"no subnet administrator gives the LID of {gid}; write ib://LID@[GID]:QPN")
+        return far
+
+    def _open_resolver(self, now: float) -> "Resolver | None":
+        from burstwire import sa
+
+        if now < self._silent_until:
+            return None
+        try:
+            self._resolver = self._resolver or sa.Resolver(self._device, self._number, **_QUERY)
+        except Unreachable as error:
+            self._do_without(error, now)
+            self._silent_until = float("inf")
+        return self._resolver
+
+    def _do_without(self, error: Unreachable, now: float) -> None:
+        _log.warning("%s; using the port's own MTU, and service level 0", error)
+        self._silent_until = now + _MEMORY
+
+    def close(self) -> None:
+        if self._resolver:
+            self._resolver.close()
+
+
+def _destination(route: _core.Route) -> int | str:
+    gid, _, lid = route.socket_address
+    return lid if gid == "::" else gid if ":" in gid else f"::ffff:{gid}"
