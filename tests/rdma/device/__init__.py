@@ -1,0 +1,1 @@
+"""What only verbs does. Like the conformance suite, these run with `--transport verbs --host ADDRESS`."""

@@ -1,0 +1,58 @@
+"""Helpers that peer processes import too."""
+
+import json
+import os
+import re
+import resource
+import subprocess
+from pathlib import Path
+
+from tests.support import traffic
+from tests.support.traffic import KiB
+
+WINDOW = 64 * KiB
+NOBODY = 65534
+
+
+def as_if_on_another_host(endpoint):
+    """Takes shared memory out of the running for the endpoint's listeners."""
+    manager = endpoint._runtime.manager
+    manager.station = manager.station._replace(host=b"")
+
+
+def is_up(endpoint):
+    return endpoint._runtime.core.fabric_problem() is None
+
+
+def resources(kind):
+    """This process's queue pairs or memory regions, as the kernel lists them."""
+    listing = subprocess.check_output(["rdma", "-j", "resource", "show", kind, "pid", str(os.getpid())])
+    return json.loads(listing or "[]")
+
+
+def pinned():
+    return int(re.search(r"VmPin:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * KiB
+
+
+def limit_pinning(limit):
+    """Binds this process, for good as an unprivileged user, to so much pinned memory."""
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]))
+    if os.getuid() == 0:
+        os.setgid(NOBODY)
+        os.setuid(NOBODY)
+
+
+def transfer(side, sender, reader_side, reader, sizes):
+    reading = reader_side.start(traffic.expect_sizes, reader, sizes)
+    side.run(traffic.send_sizes, sender, sizes)
+    reading.result()
+
+
+def until_by_rdma(side, sender, reader_side, reader):
+    """Sends long messages until one has gone by RDMA, so that the next finds the queue pairs ready."""
+    before = sender.stats()["rdma_bytes_sent"]
+    for _ in range(200):
+        transfer(side, sender, reader_side, reader, [4 * WINDOW])
+        if sender.stats()["rdma_bytes_sent"] > before:
+            return
+    raise AssertionError(f"nothing went by RDMA: {sender.stats()}")
