@@ -60,7 +60,8 @@ class Manager:
 
     @property
     def handshakes(self) -> int:
-        return sum(self.population[state] for state in (State.REQ_SENT, State.PROBING, State.REP_SENT))
+        count = self.population
+        return count[State.REQ_SENT] + count[State.PROBING] + count[State.REP_SENT]
 
     def connect(
         self,
