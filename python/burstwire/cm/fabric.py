@@ -102,7 +102,8 @@ class Fabric:
         except Timeout:
             return None
         except sa.NoAnswer as error:
-            record = self._do_without(error, now)
+            self._do_without(error, now)
+            record = None
         if record:
             route = _core.Route.ib(gid, queue_pair, record.dlid, record.service_level)
             return Port(route, mtu.negotiate(far.mtu, record.mtu), min(record.packet_lifetime + 1, 31))

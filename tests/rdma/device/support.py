@@ -26,8 +26,10 @@ def is_up(endpoint):
 
 def resources(kind):
     """This process's queue pairs or memory regions, as the kernel lists them."""
-    listing = subprocess.check_output(["rdma", "-j", "resource", "show", kind, "pid", str(os.getpid())])
-    return json.loads(listing or "[]")
+    listing = subprocess.check_output(["rdma", "-j", "resource", "show", kind])
+    # Its "pid" is the thread that made the resource.
+    threads = os.listdir("/proc/self/task")
+    return [entry for entry in json.loads(listing or "[]") if str(entry.get("pid")) in threads]
 
 
 def pinned():
