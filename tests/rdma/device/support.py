@@ -7,6 +7,7 @@ import resource
 import subprocess
 from pathlib import Path
 
+import burstwire as bw
 from tests.support import traffic
 from tests.support.traffic import KiB
 
@@ -37,11 +38,21 @@ def pinned():
 
 
 def limit_pinning(limit):
-    """Binds this process, for good as an unprivileged user, to so much pinned memory."""
+    """Binds this process to so much pinned memory, as an unprivileged user.
+
+    The first call must come before the device is opened, since the kernel refuses a later change of user.
+    """
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]))
     if os.getuid() == 0:
         os.setgid(NOBODY)
         os.setuid(NOBODY)
+
+
+def dial_in(world, side, **options):
+    """Both ends of a connection from a fresh process, which is spared the import of pytest."""
+    listener = world.near.listen(**options)
+    far = side.run(bw.connect, listener.address, **world.options | options)
+    return world.near.accept(listener), far
 
 
 def transfer(side, sender, reader_side, reader, sizes):

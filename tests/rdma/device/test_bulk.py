@@ -128,7 +128,7 @@ def test_a_selector_fetches_a_long_message_until_it_is_ready(world):
 
 def test_a_sender_that_dies_with_an_offer_open_is_lost(world):
     victim = world.spawn()
-    near, far = world.pair(server=victim, window=WINDOW, peer_timeout=world.peer_timeout)
+    near, far = support.dial_in(world, victim, window=WINDOW, peer_timeout=world.peer_timeout)
     until_by_rdma(victim, far, world.near, near)
     victim.start(traffic.send_sizes, far, [MiB])
     assert near.next_size() == MiB
@@ -161,7 +161,8 @@ def test_past_max_rc_pairs_a_connection_goes_on_over_datagrams(world, bounded):
 
 def test_without_memory_to_pin_long_messages_go_as_datagrams(world):
     user = world.spawn()
-    near, far = world.pair(server=user, window=WINDOW)
+    user.run(support.limit_pinning, 8 * MiB)
+    near, far = support.dial_in(world, user, window=WINDOW)
     until_by_rdma(world.near, near, user, far)
     until_by_rdma(user, far, world.near, near)
     pinned = user.run(support.pinned)

@@ -156,12 +156,12 @@ def test_a_memlock_limit_of_64_kib_gives_a_fallback_or_an_error_that_names_it(wo
     support.as_if_on_another_host(endpoint)
     listener = endpoint.listen()
     user.run(support.limit_pinning, 64 * KiB)
-    far = user.connect(listener.address, transport="auto")
+    far = user.run(bw.connect, listener.address, **world.options | {"transport": "auto"})
     assert far.transport == "udp"
     assert "RLIMIT_MEMLOCK" in far.stats()["passed_over"]["verbs"]
     exchange(world.near.accept(listener), far)
     with pytest.raises(bw.Unreachable, match=r"RLIMIT_MEMLOCK.* 64 KiB.*ulimit -l"):
-        user.connect(listener.address)
+        user.run(bw.connect, listener.address, **world.options)
 
 
 def test_a_forked_child_and_a_closed_endpoint_hold_no_descriptor_of_the_device(world):
@@ -175,7 +175,7 @@ def test_a_forked_child_and_a_closed_endpoint_hold_no_descriptor_of_the_device(w
         os._exit(held())
 
     fresh, listener = world.spawn(), world.near.listen(window=support.WINDOW)
-    endpoint = fresh.endpoint()
+    endpoint = fresh.run(bw.Endpoint, world.address, **world.options)
     far, near = endpoint.connect(listener.address), world.near.accept(listener)
     support.until_by_rdma(fresh, far, world.near, near)
     assert fresh.run(held) == 3

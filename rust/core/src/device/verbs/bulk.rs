@@ -230,7 +230,8 @@ impl Reading {
 unsafe impl Fetch for Reading {
     unsafe fn step(&mut self, to: *mut u8) -> Fetched {
         // Armed first, so that a completion that this poll misses is announced.
-        if !self.pieces.is_empty() && !(self.lane.queue.arm().is_ok() && self.reap()) {
+        let sound = self.pieces.is_empty() || (self.lane.queue.arm().is_ok() && self.reap());
+        if !sound {
             return self.fail();
         }
         let left = self.offer.len - self.posted;
@@ -271,7 +272,8 @@ unsafe impl Fetch for Reading {
 
 impl Drop for Reading {
     fn drop(&mut self) {
-        if !self.pieces.is_empty() && !(self.reap() && self.pieces.is_empty()) {
+        let finished = self.pieces.is_empty() || (self.reap() && self.pieces.is_empty());
+        if !finished {
             self.fail();
         }
         self.lane.fabric().remove_reader(&self.bulk.signal);
