@@ -65,8 +65,8 @@ def measure(conn, trips, transfers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--trips", type=int, default=2000, help="round trips in a round")
-    parser.add_argument("--transfers", type=int, default=3, help="long messages in a round")
+    parser.add_argument("--trips", type=int, default=500, help="round trips in a round")
+    parser.add_argument("--transfers", type=int, default=2, help="long messages in a round")
     args = parser.parse_args()
     with bw.listen("127.0.0.1:0", **OPTIONS) as listener:
         peer = multiprocessing.get_context("spawn").Process(target=serve, args=(listener.address,))
