@@ -6,7 +6,7 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 unexport CONDA_PREFIX
 
-.PHONY: demo build test soak loom fuzz lint bench wheel check-package clean
+.PHONY: demo build test test-rdma soak loom fuzz lint bench wheel check-package clean
 
 demo: build
 	$(BIN)/burstwire perf
@@ -17,6 +17,9 @@ build: $(VENV)/.base
 test: build $(VENV)/.test
 	cargo test --locked --profile checked --workspace --exclude burstwire-bindings
 	$(BIN)/pytest
+
+test-rdma: build $(VENV)/.test
+	$(BIN)/pytest tests/rdma
 
 soak: build $(VENV)/.test
 	$(BIN)/pytest --soak -m soak

@@ -77,7 +77,7 @@ def test_format_and_parse_are_inverses(address, scheme):
         ("[127.0.0.1]:1", "not an IPv6 address"),
         ("[fe80::1%]:1", "zone"),
         ("tcp://node:1", "unknown scheme 'tcp'"),
-        ("ib://fe80::1", "unknown scheme 'ib'"),
+        ("ib://fe80::1", "write ib:// to listen"),
         ("256.0.0.1:1", "not an IPv4 address"),
         ("010.0.0.1:1", "leading zeros"),
         ("127.1:1", "not an IPv4 address"),

@@ -1,5 +1,6 @@
 //! `burstwire._core`: the data path as Python sees it. `_core.pyi` has the signatures.
 
+mod adapter;
 mod blocking;
 mod buffers;
 mod connection;
@@ -19,6 +20,7 @@ use pyo3::prelude::*;
 mod _core {
     #[pymodule_export]
     use super::{
+        adapter::Adapter,
         connection::Connection,
         device::{Device, Route},
         endpoint::Endpoint,

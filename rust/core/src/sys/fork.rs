@@ -46,6 +46,22 @@ pub(super) fn disown(fd: RawFd) {
     }
 }
 
+/// Descriptors that a library owns, and that a child closes too. This is dropped before they are closed.
+pub(crate) struct Foreign(Vec<RawFd>);
+
+impl Foreign {
+    pub fn new(descriptors: &[RawFd]) -> Self {
+        descriptors.iter().copied().for_each(adopt);
+        Self(descriptors.into())
+    }
+}
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        self.0.iter().copied().for_each(disown);
+    }
+}
+
 /// A value that only the process that made it can use. A child abandons it without running its destructor.
 pub struct Local<T> {
     value: ManuallyDrop<T>,

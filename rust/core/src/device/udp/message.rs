@@ -52,7 +52,9 @@ impl Envelope {
     }
 
     pub fn for_sending(&mut self, transmit: &Transmit, ipv6: bool) -> libc::mmsghdr {
-        let Address::Ip { remote, local } = transmit.to;
+        let Address::Ip { remote, local } = transmit.to else {
+            unreachable!("UDP reaches only IP addresses")
+        };
         self.set_name(remote, ipv6);
         let mut used = 0;
         if transmit.data.len > transmit.segment {
