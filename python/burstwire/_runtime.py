@@ -129,8 +129,9 @@ def _transports(wanted: Transport, shm_error: str | None, verbs_error: str | Non
 
 class Runtime:
     def __init__(
-        self, where: address.Address, options: Options, random_bytes: Callable[[int], bytes] = os.urandom
+        self, where: address.Address, options: Options, random_bytes: Callable[[int], bytes] | None = None
     ) -> None:
+        random_bytes = random_bytes or auth.Entropy()
         self.options = options
         self.closed = False
         #: Guards `closed` and the table of services.

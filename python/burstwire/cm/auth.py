@@ -1,5 +1,6 @@
 """Cookies, which prove an address, and proofs of the shared secret."""
 
+import hashlib
 import hmac
 import os
 from collections.abc import Mapping
@@ -25,6 +26,20 @@ def read_secret(secret: object, environ: Mapping[str, str] = os.environ) -> byte
     return value
 
 
+class Entropy:
+    """Random bytes from the operating system, fetched in bulk because each fetch releases the GIL."""
+
+    def __init__(self) -> None:
+        self._spare = bytearray()
+
+    def __call__(self, count: int) -> bytes:
+        if len(self._spare) < count:
+            self._spare += os.urandom(count + 1024)
+        taken = bytes(self._spare[:count])
+        del self._spare[:count]
+        return taken
+
+
 class Cookies:
     """Shows that a client can receive at its address, and costs the listener no state."""
 
@@ -39,15 +54,14 @@ class Cookies:
         return -1 < age < COOKIE_LIFE and hmac.compare_digest(cookie, self._seal(cookie[:8], address))
 
     def _seal(self, stamp: bytes, address: str) -> bytes:
-        return stamp + hmac.digest(self._key, stamp + address.encode(), "sha256")[:16]
+        return stamp + hashlib.blake2s(stamp + address.encode(), key=self._key, digest_size=16).digest()
 
 
 def _prove(secret: bytes | None, role: bytes, *parts: bytes) -> bytes:
     if secret is None:
         return b""
-    return hmac.digest(
-        secret, role + b"".join(len(part).to_bytes(2, "little") + part for part in parts), "sha256"
-    )
+    text = role + b"".join(len(part).to_bytes(2, "little") + part for part in parts)
+    return hmac.new(secret, text, "sha256").digest()  # `hmac.digest` would release the GIL.
 
 
 def prove_request(secret: bytes | None, request: Message, cookie: bytes) -> bytes:

@@ -1,4 +1,7 @@
-"""Runs the table for all of an endpoint's connections. Time is passed in, and only one thread calls."""
+"""Runs the table for all of an endpoint's connections. Time is passed in, and only one thread calls.
+
+Nothing in a handshake may release the GIL: beside a busy thread, getting it back takes 5 ms each time.
+"""
 
 import errno
 import heapq
@@ -19,6 +22,9 @@ from burstwire.errors import Unreachable
 _log = logging.getLogger("burstwire")
 
 _TIME_WAIT = auth.COOKIE_LIFE + 1
+_LONGEST_WAIT = 60.0
+#: The first retry waits a millisecond longer for every so many exchanges under way, whose answers queue.
+_EXCHANGES_PER_MS = 4
 _MAX_COOKIES = 4096
 #: Sessions that only wait out their time. Past this many, requests wait too.
 _MAX_REMEMBERED = 1 << 18
@@ -55,6 +61,9 @@ class Manager:
         self._timers: list[tuple[float, int]] = []
         self._cookies = auth.Cookies(station.random_bytes(32))
         self._cookies_held: dict[_core.Route, tuple[bytes, float]] = {}
+        retrying = 1.5 * station.limits.backoff_cap * (station.limits.retries + 1)
+        #: A client that missed our answer asks again with a fresh cookie, for as long as its retries last.
+        self._unanswered_wait = min(max(retrying, _TIME_WAIT), _LONGEST_WAIT)
         self._jitter = int.from_bytes(station.random_bytes(4))
         self._lanes = Lanes(station, self._jitter)
 
@@ -341,12 +350,16 @@ class Manager:
     def _start_backoff(self, session: Session) -> None:
         limits = self.station.limits
         start = limits.rtu_time if session.state is State.REP_SENT else limits.reply_time
-        session.backoff = Backoff(round(start * 1000), round(limits.backoff_cap * 1000), jitter=self._jitter)
+        cap_ms = round(limits.backoff_cap * 1000)
+        delay_ms = min((self.handshakes + self.population[State.DREQ_SENT]) // _EXCHANGES_PER_MS, cap_ms)
+        session.backoff = Backoff(round(start * 1000), cap_ms, jitter=self._jitter, delay_ms=delay_ms)
 
     def _set_timer(self, session: Session) -> None:
         session.due = None
         if session.backoff or session.state in WAITING:
-            session.due = self._now + (next(session.backoff) / 1000 if session.backoff else _TIME_WAIT)
+            unanswered = session.state is State.REJ_SENT or session.handshake
+            wait = self._unanswered_wait if unanswered else _TIME_WAIT
+            session.due = self._now + (next(session.backoff) / 1000 if session.backoff else wait)
             heapq.heappush(self._timers, (session.due, session.id))
 
     def _is_located(self, session: Session) -> bool:

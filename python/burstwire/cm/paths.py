@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import socket
 from typing import NamedTuple
 
 from burstwire import _core, mtu
@@ -11,7 +10,6 @@ from burstwire.cm.messages import Field, Message, clip
 #: Best first.
 TRANSPORTS = ("shm", "verbs", "udp")
 
-_IP_MTU, _IPV6_MTU = 14, 24
 _USUAL_LINK_MTU = 1500
 
 
@@ -77,16 +75,7 @@ def network_namespace() -> int:
 
 def udp_limit(configured: int, route: _core.Route) -> int:
     """The largest datagram that the first link towards a peer takes. Nothing is sent."""
-    ip, port, scope = route.socket_address
-    ipv6 = ":" in ip
-    try:
-        with socket.socket(socket.AF_INET6 if ipv6 else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect((ip, port, 0, scope) if ipv6 else (ip, port))
-            link_mtu = probe.getsockopt(
-                *((socket.IPPROTO_IPV6, _IPV6_MTU) if ipv6 else (socket.IPPROTO_IP, _IP_MTU))
-            )
-    except OSError:
-        link_mtu = _USUAL_LINK_MTU
+    link_mtu, ipv6 = route.link_mtu() or _USUAL_LINK_MTU, ":" in route.socket_address[0]
     # On a link below our minimum nothing larger than a handshake crosses, and the connection says so.
     return mtu.udp_limit(configured, max(link_mtu, mtu.MINIMUM + 48), ipv6)
 

@@ -3,7 +3,12 @@
 from enum import Enum, auto
 
 
-class State(Enum):
+class _Name(Enum):
+    # Enum's own hash is a Python function, and the table is read many times in each handshake.
+    __hash__ = object.__hash__
+
+
+class State(_Name):
     IDLE = auto()
     REQ_SENT = auto()
     #: The client has its reply, and tries the fabric before it fixes the path.
@@ -17,7 +22,7 @@ class State(Enum):
     TIME_WAIT = auto()
 
 
-class Input(Enum):
+class Input(_Name):
     # From this side.
     CONNECT = auto()
     ACCEPT = auto()
@@ -46,7 +51,7 @@ class Input(Enum):
     DREP = auto()
 
 
-class Action(Enum):
+class Action(_Name):
     SEND_REQ = auto()
     SEND_REP = auto()
     SEND_PROBE = auto()

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::Mutex;
 
-use burstwire_core::device::udp::Udp;
+use burstwire_core::device::udp::{Udp, link_mtu};
 use burstwire_core::device::{self as core, Address, IbAddress};
 use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::lock;
@@ -67,6 +67,12 @@ impl Route {
             }
             Address::Ib(to) => (to.gid.to_canonical().to_string(), to.queue_pair, to.lid.into()),
         }
+    }
+
+    /// The MTU of the first link on the way, if the kernel knows a way.
+    fn link_mtu(&self) -> Option<usize> {
+        let Address::Ip { remote, .. } = self.0 else { return None };
+        link_mtu(remote).ok()
     }
 
     fn __str__(&self) -> String {

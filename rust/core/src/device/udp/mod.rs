@@ -11,6 +11,7 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use self::message::Envelope;
+pub use self::socket::link_mtu;
 use super::{Address, Device, DeviceLimits, Fault, Received, Transmit};
 use crate::fragment::{Fragment, GRH, Span};
 use crate::ring::{Completion, Request};

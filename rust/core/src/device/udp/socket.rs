@@ -26,6 +26,18 @@ fn set(fd: &Fd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
     .map(drop)
 }
 
+/// Asks the routing table. Nothing is sent.
+pub fn link_mtu(remote: SocketAddr) -> io::Result<usize> {
+    let fd = Fd::new(Socket::new(Domain::for_address(remote), Type::DGRAM, None)?);
+    SockRef::from(&fd).connect(&remote.into())?;
+    let (level, name) =
+        if remote.is_ipv6() { (libc::SOL_IPV6, libc::IPV6_MTU) } else { (libc::SOL_IP, libc::IP_MTU) };
+    let (mut mtu, mut len): (c_int, _) = (0, size_of::<c_int>() as _);
+    // SAFETY: the kernel writes at most `len` bytes to `mtu`.
+    checked(unsafe { libc::getsockopt(fd.raw(), level, name, (&raw mut mtu).cast(), &mut len) })?;
+    Ok(mtu as usize)
+}
+
 pub fn bind(address: SocketAddr, buffer: usize) -> io::Result<Bound> {
     let fd = Fd::new(Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?);
     let socket = SockRef::from(&fd);
