@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 import traceback
-import traceback
 
 import pytest
 

@@ -5,7 +5,6 @@ whose network exists in one process only.
 """
 
 import contextlib
-import importlib
 import ipaddress
 import secrets
 import time
@@ -14,7 +13,7 @@ import zlib
 import pytest
 
 import burstwire as bw
-from tests.support import peer
+from tests.support import objects, peer
 
 #: The transports that join separate processes.
 REAL = ("shm", "udp", "verbs")
@@ -74,10 +73,10 @@ class Side:
         return thing
 
     def release(self):
-        self.run(_release, self._owned[::-1])
+        self.run(objects.release, self._owned[::-1])
 
     def _make(self, name, *args, **options):
-        return self.own(self.run(_construct, self._face, name, args, options))
+        return self.own(self.run(objects.construct, self._face, name, args, options))
 
 
 class World:
@@ -143,17 +142,6 @@ class World:
             except BaseException:
                 self._shared_peer.close()
                 raise
-
-
-def _construct(face, name, args, options):
-    return getattr(importlib.import_module(face), name)(*args, **options)
-
-
-def _release(things):
-    for thing in things:
-        # The test may have left it broken, or its peer gone.
-        with contextlib.suppress(bw.Error):
-            thing.abort() if hasattr(thing, "abort") else thing.close()
 
 
 def heavy(*values, seconds=900):
