@@ -92,6 +92,8 @@ class End:
     def _check_window(self):
         held, longest = sum(map(len, self.unread)), max(map(len, self.unread))
         allowed = self.window * 9 // 8
+        # The promise's "one message" more: a receive that timed out has put the oldest one's parts aside.
+        allowed += len(self.unread[0]) // 65536 * 65536
         if longest > self.window or self._withdrew:
             allowed += longest + max(self.window, _BULK)
         self.require(held <= allowed, f"{held} unread bytes overran a window of {self.window}")
