@@ -49,6 +49,8 @@ lint: build $(VENV)/.test $(VENV)/.lint
 bench: build $(VENV)/.test $(VENV)/.bench
 	$(BIN)/pytest benches
 	$(BIN)/python -m benches.compare $(ARGS)
+	$(BIN)/python -m benches.aio
+	$(BIN)/python -m benches.dask_comm
 
 wheel: $(VENV)/.package
 	.ci/build-wheel
