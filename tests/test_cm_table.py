@@ -138,9 +138,7 @@ class TwoEnds(RuleBasedStateMachine):
                 while end.inbox:
                     self.feed(end, end.inbox.pop(0))
         self.at_most_one_connection()
-        # A listener that has given up is silent, and its client gives up in turn.
-        forsaken = self.client.state is State.REQ_SENT and self.server.done[Action.ABANDON]
-        assert forsaken or not {end.state for end in ends} & RETRYING
+        assert not {end.state for end in ends} & RETRYING
         if self.accepts and not gave_up:
             assert self.client.state is self.server.state is State.ESTABLISHED
 

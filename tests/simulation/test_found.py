@@ -37,6 +37,23 @@ def test_a_refusal_that_is_lost_for_long_does_not_raise_the_request_again(cluste
     assert len(requests) == 1
 
 
+def test_a_listener_that_has_given_up_tells_a_client_that_still_asks(cluster):
+    requests = []
+
+    def cut_the_way_back(request):
+        requests.append(request)
+        cluster.network.set_cut(2, 1, True)
+
+    Node(cluster, 2, retries=2).listen(cut_the_way_back)
+    attempt = Node(cluster, 1).dial(2)
+    cluster.run_for(SECOND)
+    cluster.network.set_cut(2, 1, False)
+    cluster.run_for(2 * SECOND)
+    assert isinstance(attempt.result, bw.Unreachable)
+    assert "gave up" in str(attempt.result)
+    assert len(requests) == 1
+
+
 def test_a_stopped_peer_does_not_put_off_later_resends(cluster):
     near, far = Node(cluster, 1), Node(cluster, 2)
     client, server = connect(near, far.listen(), 2)

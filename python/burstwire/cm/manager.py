@@ -344,6 +344,8 @@ class Manager:
         if before in DIALLING:
             chosen = session.pending.choice.usable if session.state is State.ESTABLISHED else ()
             session.fields = {Field.PATHS: chosen[0].encode()} if chosen else rejection(Reason.WITHDRAWN)
+        elif before is State.REP_SENT and session.state is State.REJ_SENT:
+            session.fields = rejection(Reason.WITHDRAWN, "the listener gave up waiting for our answer")
         if session.state in RETRYING:
             self._start_backoff(session)
 

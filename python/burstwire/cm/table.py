@@ -92,7 +92,7 @@ TRANSITIONS: dict[tuple[State, Input], tuple[State, tuple[Action, ...]]] = {
     (S.REP_SENT, In.RTU): (S.ESTABLISHED, (A.ESTABLISH,)),
     (S.REP_SENT, In.DREQ): (S.TIME_WAIT, (A.ESTABLISH, A.DISCONNECT, A.SEND_DREP)),
     (S.REP_SENT, In.REJ): (S.TIME_WAIT, (A.ABANDON,)),
-    (S.REP_SENT, In.GIVE_UP): (S.TIME_WAIT, (A.ABANDON,)),
+    (S.REP_SENT, In.GIVE_UP): (S.REJ_SENT, (A.ABANDON,)),
     (S.REJ_SENT, In.REQ): (S.REJ_SENT, (A.SEND_REJ,)),
     (S.REJ_SENT, In.DREQ): (S.REJ_SENT, (A.SEND_DREP,)),
     (S.REJ_SENT, In.TIMEOUT): (S.IDLE, ()),

@@ -6,8 +6,8 @@
 use crate::sys::time::{MILLISECOND, NEVER, SECOND};
 use crate::wire::{MIN_MTU, PING_LEN};
 
-/// At 30% loss each way, the odds that a good size fails this often are about one in a hundred thousand.
-const EVIDENCE: u32 = 12;
+/// At 30% loss each way, the odds that a good size fails this often are about one in ten billion.
+const EVIDENCE: u32 = 24;
 const FIRST_WAIT: u64 = 10 * MILLISECOND;
 const ROUND: u64 = 2 * MILLISECOND;
 const RETRY_LARGER: u64 = 30 * SECOND;
