@@ -6,7 +6,7 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 unexport CONDA_PREFIX
 
-.PHONY: demo build test test-rdma soak loom fuzz lint bench wheel check-package clean
+.PHONY: demo build test test-host test-rdma soak loom fuzz lint bench wheel check-package clean
 
 demo: build
 	$(BIN)/burstwire perf
@@ -16,7 +16,11 @@ build: $(VENV)/.base
 
 test: build $(VENV)/.test
 	cargo test --locked --profile checked --workspace --exclude burstwire-bindings
-	$(BIN)/pytest
+	$(MAKE) --jobs=2 --keep-going --assume-old=build test-host test-rdma
+
+# Most of these wait more than they compute, so they run beside the emulated guests.
+test-host: build $(VENV)/.test
+	$(BIN)/pytest --ignore tests/rdma
 
 test-rdma: build $(VENV)/.test
 	$(BIN)/pytest tests/rdma
