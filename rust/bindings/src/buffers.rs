@@ -227,7 +227,7 @@ pub struct Unfilled(Py<PyAny>, usize);
 impl Unfilled {
     pub fn space(&mut self, _attached: Python<'_>) -> &mut [MaybeUninit<u8>] {
         // SAFETY: as in `Blank::space`.
-        unsafe { std::slice::from_raw_parts_mut(bytes_start(self.0.as_ptr()).cast_mut().cast(), self.1) }
+        unsafe { std::slice::from_raw_parts_mut(bytes_start(self.0.as_ptr()) as *mut _, self.1) }
     }
 
     /// For after all of `space` has been written.
