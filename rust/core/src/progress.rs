@@ -24,6 +24,7 @@ const EARNEST: u64 = 50 * MICROSECOND;
 
 /// So is one that has written this much at once: the acks would only wake the thread to fight for the lock.
 const LONG_WRITE: u64 = 128 << 10;
+const SHORT_WRITE: u64 = 16 << 10;
 
 struct State {
     engine: Engine,
@@ -96,10 +97,13 @@ impl State {
         }
     }
 
-    fn poll_as_caller(&mut self, clock: &Clock, earnest: bool) {
+    /// `wrote` is the size of the write that this follows, if any.
+    fn poll_as_caller(&mut self, clock: &Clock, wrote: Option<u64>) {
+        // More packing follows a short write, and each change of the lease's length would cost a system call.
+        let short = wrote.is_some_and(|bytes| bytes < SHORT_WRITE);
         let mut now = clock.now();
-        if earnest || self.leased || now.saturating_sub(self.last_poll) < EARNEST {
-            self.hold_lease(false, now);
+        if wrote >= Some(LONG_WRITE) || self.leased || now.saturating_sub(self.last_poll) < EARNEST {
+            self.hold_lease(short, now);
         }
         let sent = self.engine.stats.packets_sent;
         self.engine.poll(now);
@@ -107,7 +111,7 @@ impl State {
         if self.engine.stats.packets_sent != sent {
             now = clock.now();
             if self.leased {
-                self.hold_lease(false, now);
+                self.hold_lease(short, now);
             }
         }
         self.last_poll = now;
@@ -226,7 +230,7 @@ impl Hub {
                 Pace::Held => state.hold_lease(true, now),
                 pace => {
                     if pace == Pace::Streaming {
-                        state.poll_as_caller(&self.clock, bytes >= LONG_WRITE);
+                        state.poll_as_caller(&self.clock, Some(bytes));
                     }
                     state.keep_timers(now);
                     state.engine.resume_burst(self.clock.now());
@@ -247,7 +251,7 @@ impl Hub {
         if stream.credit_due || stream.entry.channel.receiver.consumed / POLL_EVERY != before / POLL_EVERY {
             state.engine.touch(id);
             state.engine.release_held();
-            state.poll_as_caller(&self.clock, false);
+            state.poll_as_caller(&self.clock, None);
         }
         Ok(result)
     }
@@ -256,7 +260,7 @@ impl Hub {
     pub fn drive(&self) {
         let mut state = self.lock_last();
         state.engine.end_burst();
-        state.poll_as_caller(&self.clock, false);
+        state.poll_as_caller(&self.clock, None);
     }
 
     /// The caller is about to sleep, until `unpark`.

@@ -1,5 +1,6 @@
 //! All the connections of one endpoint, over its devices. Time is passed in; `progress` decides who calls.
 
+mod entries;
 mod entry;
 mod input;
 mod output;
@@ -10,7 +11,7 @@ use std::collections::{BinaryHeap, HashSet, VecDeque};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use self::entries::Entries;
 
 pub(crate) use self::entry::{Entry, Stream};
 use self::input::Senders;
@@ -92,7 +93,7 @@ pub(crate) struct Engine {
     id: u64,
     peer_timeout: u64,
     pub ports: Vec<Port>,
-    entries: FxHashMap<u64, Box<Entry>>,
+    entries: Entries,
     peers: Peers,
     blocks: BlockPool,
     /// Lazy: an owner that wants a later time leaves its entry, and sets a new one when that comes up.
@@ -122,7 +123,7 @@ impl Engine {
             id,
             peer_timeout,
             ports,
-            entries: FxHashMap::default(),
+            entries: Entries::default(),
             peers: Peers::default(),
             blocks: BlockPool::default(),
             timers: BinaryHeap::new(),
@@ -224,12 +225,12 @@ impl Engine {
 
     /// Starts to take and acknowledge a connection's data.
     pub fn open(&mut self, id: u64, remote_id: u64, route: Address, window: u64) {
-        self.entries.entry(id).or_insert_with(|| Box::new(Entry::new(remote_id, route, window)));
+        self.entries.add(id, Entry::new(remote_id, route, window));
     }
 
     #[inline]
     pub fn entry(&mut self, id: u64) -> Option<&mut Entry> {
-        self.entries.get_mut(&id).map(|entry| &mut **entry)
+        self.entries.get_mut(&id)
     }
 
     #[inline]

@@ -16,7 +16,7 @@ const ROUND: usize = 64;
 /// Writes closer together than this are a burst, and are packed.
 const BURST_GAP: u64 = 5 * MICROSECOND;
 /// Packed messages leave when the first is this old, or when they would fill a train.
-const HOLD_TIME: u64 = 50 * MICROSECOND;
+const HOLD_TIME: u64 = 65 * MICROSECOND;
 const HOLD_BYTES: u64 = 56 << 10;
 
 /// How many writes may join held ones without a look at the clock. The lease's timer bounds their wait.
