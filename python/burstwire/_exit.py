@@ -1,16 +1,13 @@
 """A normal exit delivers what was sent."""
 
 import atexit
-import logging
 import os
 import sys
 import threading
 from typing import Any, Protocol
 
-from burstwire import _core
+from burstwire import _core, _log
 from burstwire.errors import Error
-
-_log = logging.getLogger("burstwire")
 
 
 class _Closable(Protocol):

@@ -1,14 +1,13 @@
 """One open endpoint: its devices, the core and the connection manager, from opening to closing."""
 
 import errno
-import logging
 import os
 import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from burstwire import _adapter, _core, _exit, address
+from burstwire import _adapter, _core, _exit, _log, address
 from burstwire._waiting import closed_error
 from burstwire.cm import auth, paths
 from burstwire.cm.driver import Driver
@@ -17,8 +16,6 @@ from burstwire.cm.manager import Manager
 from burstwire.cm.session import COUNTERS, Station
 from burstwire.errors import BindError, ConfigError, InvalidState
 from burstwire.params import Limits, Registry
-
-_log = logging.getLogger("burstwire")
 
 Transport = str | _core.SimNetwork
 

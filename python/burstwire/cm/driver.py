@@ -1,14 +1,12 @@
 """The thread that runs an endpoint's connection manager. Other threads leave it commands."""
 
-import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 
+from burstwire import _log
 from burstwire.cm.manager import Manager
-
-_log = logging.getLogger("burstwire")
 
 #: Is given the time.
 Command = Callable[[float], object]

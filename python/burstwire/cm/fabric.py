@@ -1,18 +1,16 @@
 """An endpoint's place on an InfiniBand or RoCE fabric, and the way from there to a peer's."""
 
-import logging
 import socket
 import struct
 from typing import TYPE_CHECKING, NamedTuple
 
-from burstwire import _core, mtu
+from burstwire import _core, _log, mtu
 from burstwire.cm.messages import Field, Malformed, Message
 from burstwire.errors import Timeout, Unreachable
 
 if TYPE_CHECKING:
     from burstwire.sa import Resolver
 
-_log = logging.getLogger("burstwire")
 
 _PORT = struct.Struct("<16sHIHB")
 #: A failed probe or a silent administrator is not waited for again within this many seconds.

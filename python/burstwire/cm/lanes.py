@@ -1,15 +1,13 @@
 """RC queue pairs, set up in the background for connections that ask. Until then they use datagrams."""
 
-import logging
 import struct
 from contextlib import suppress
 
+from burstwire import _log
 from burstwire.backoff import Backoff
 from burstwire.cm.messages import Field, Kind, Malformed, Message, clip
 from burstwire.cm.session import Session, Station
 from burstwire.cm.table import State
-
-_log = logging.getLogger("burstwire")
 
 #: The queue pair, its first sequence number, its MTU, and the reads that it serves at once.
 _END = struct.Struct("<IIHB")

@@ -5,11 +5,10 @@ Nothing in a handshake may release the GIL: beside a busy thread, getting it bac
 
 import errno
 import heapq
-import logging
 from collections.abc import Callable
 from typing import Any
 
-from burstwire import _core
+from burstwire import _core, _log
 from burstwire.backoff import Backoff
 from burstwire.cm import auth, client, messages, paths, server
 from burstwire.cm.fabric import Port
@@ -18,8 +17,6 @@ from burstwire.cm.messages import Field, Kind, Malformed, Message, Reason, rejec
 from burstwire.cm.session import Details, Outcome, Service, Session, Station, with_mtu
 from burstwire.cm.table import DIALLING, RETRYING, WAITING, Action, Input, State, step
 from burstwire.errors import Unreachable
-
-_log = logging.getLogger("burstwire")
 
 _TIME_WAIT = auth.COOKIE_LIFE + 1
 _LONGEST_WAIT = 60.0

@@ -1,15 +1,11 @@
 """The passive side: judging a request."""
 
-import logging
-
-from burstwire import _core
+from burstwire import _core, _log
 from burstwire.cm import auth
 from burstwire.cm.fabric import Port
 from burstwire.cm.messages import MAX_PRIVATE_DATA, Field, Kind, Message, Reason
 from burstwire.cm.session import Handshake, Request, Service, Session, Station
 from burstwire.errors import ConfigError, Rejected
-
-_log = logging.getLogger("burstwire")
 
 
 class Refusal(Exception):
