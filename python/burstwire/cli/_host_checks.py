@@ -40,7 +40,9 @@ def _size(size: int) -> str:
 
 
 def _parameters(host: Host) -> Finding:
-    chosen = [setting for setting in map(host.registry.describe, PARAMETERS) if setting.source != "default"]
+    # What "set_param" has set here is the library's own choice of RDMA port.
+    settings = map(host.registry.describe, PARAMETERS)
+    chosen = [setting for setting in settings if setting.source not in ("default", "set_param")]
     if capped := [
         f"{setting.source} is capped by {setting.capped_by}" for setting in chosen if setting.capped_by
     ]:

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 
 from burstwire.cli import _common, _measure
 from burstwire.errors import Error
+from burstwire.listener import Listener
 
 
 @contextlib.contextmanager
-def started(secret: str) -> Iterator[str]:
-    """Yields the address of a peer that lives no longer than the block, or than this process."""
+def started(secret: str) -> Iterator[list[str]]:
+    """Yields a peer's address, and its address for verbs. It outlives neither the block nor this process."""
     with subprocess.Popen(
         # -P keeps the working directory's files from shadowing modules. The parent has shown any warning.
         [sys.executable, "-P", "-W", "ignore", "-m", __name__],
@@ -25,10 +26,10 @@ def started(secret: str) -> Iterator[str]:
     ) as process:
         try:
             assert process.stdout is not None
-            address = process.stdout.readline().strip()
-            if not address:
+            addresses = process.stdout.readline().split()
+            if not addresses:
                 raise _common.Failure(f"the peer process failed to start (exit status {process.wait()})")
-            yield address
+            yield addresses
         finally:
             process.kill()
 
@@ -38,17 +39,29 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
-def _main() -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    try:
-        listener = _common.listen("127.0.0.1:0", _measure.PROTOCOL, "burstwire perf", {"transport": "auto"})
-    except Error as error:
-        sys.exit(f"burstwire perf: error: {error}")
-    os.write(1, f"{listener.address}\n".encode())
+def _listen(transport: str) -> Listener:
+    return _common.listen("127.0.0.1:0", _measure.PROTOCOL, "burstwire perf", {"transport": transport})
+
+
+def _serve(listener: Listener) -> None:
     while True:
         # The parent sees every failure from its own end, and reports it.
         with contextlib.suppress(Error, _common.Failure), listener.accept() as connection:
             _measure.serve(connection)
+
+
+def _main() -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        listener = for_verbs = _listen("auto")
+    except Error as error:
+        sys.exit(f"burstwire perf: error: {error}")
+    # On loopback, "auto" leaves the RDMA device alone. If there is none, the parent finds that out itself.
+    with contextlib.suppress(Error):
+        for_verbs = _listen("verbs")
+        threading.Thread(target=_serve, args=[for_verbs], daemon=True).start()
+    os.write(1, f"{listener.address} {for_verbs.address}\n".encode())
+    _serve(listener)
 
 
 if __name__ == "__main__":

@@ -67,10 +67,10 @@ def run(args: argparse.Namespace) -> int:
         from burstwire.cli import _local_peer  # it is also run with -m, which an earlier import upsets
 
         secret = os.urandom(16).hex()
-        with _local_peer.started(secret) as address:
-            results = _survey(address, options | {"secret": secret}, args)
+        with _local_peer.started(secret) as (address, verbs_address):
+            results = _survey(address, verbs_address, options | {"secret": secret}, args)
     else:
-        results = _survey(args.address, options, args)
+        results = _survey(args.address, args.address, options, args)
 
     if args.json:
         report = {"peer": args.address, "size": args.size, "bulk_size": args.bulk_size, "transports": results}
@@ -97,7 +97,9 @@ def _serve(address: str, options: dict[str, Any]) -> NoReturn:
                 say(f"Served {client}")
 
 
-def _survey(address: str, options: dict[str, Any], args: argparse.Namespace) -> list[dict[str, Any]]:
+def _survey(
+    address: str, verbs_address: str, options: dict[str, Any], args: argparse.Namespace
+) -> list[dict[str, Any]]:
     if not args.transport:
         # A wrong address or secret is one error too, and a silent peer is waited for only once.
         _common.connect(address, _measure.PROTOCOL, _SERVER, options | {"transport": "auto"}).close()
@@ -105,7 +107,10 @@ def _survey(address: str, options: dict[str, Any], args: argparse.Namespace) -> 
     for transport in [args.transport] if args.transport else _common.TRANSPORTS:
         try:
             connection = _common.connect(
-                address, _measure.PROTOCOL, _SERVER, options | {"transport": transport}
+                verbs_address if transport == "verbs" else address,
+                _measure.PROTOCOL,
+                _SERVER,
+                options | {"transport": transport},
             )
         except Error as error:
             if args.transport:
