@@ -19,6 +19,10 @@ from burstwire.params import Limits, Registry
 
 Transport = str | _core.SimNetwork
 
+#: Failures to bind that move on to a name's next address. Doing so for a port in use would split one name
+#: between two programs.
+TRY_NEXT_ADDRESS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+
 
 class Options(NamedTuple):
     """An endpoint's settings, checked, with the environment folded in."""
@@ -62,8 +66,7 @@ def _open_device(where: address.Address, options: Options) -> _core.Device:
             return _core.Device.udp(ip, port, scope, options.registry.limits.socket_buffer)
         except OSError as error:
             failure = error
-            # Falling back from a port in use would split one name between two programs.
-            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+            if error.errno not in TRY_NEXT_ADDRESS:
                 break
     raise BindError(failure.errno, f"cannot open an endpoint on {where}: {failure.strerror}")
 

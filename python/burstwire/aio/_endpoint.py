@@ -1,7 +1,6 @@
 """Endpoints, listeners and connecting."""
 
 import asyncio
-import errno
 import inspect
 import ipaddress
 import math
@@ -13,7 +12,7 @@ from typing import Any, Self, TypeVar
 import burstwire
 from burstwire import _core, _shared
 from burstwire._dial import Attempt, Target
-from burstwire._runtime import Options, Runtime, Transport
+from burstwire._runtime import TRY_NEXT_ADDRESS, Options, Runtime, Transport
 from burstwire.address import Address, parse, resolve
 from burstwire.aio._connection import Connection
 from burstwire.aio._opening import opening
@@ -236,7 +235,7 @@ async def _bind(address: str, open_on: Callable[[str], T]) -> T:
         try:
             return open_on(candidate)
         except BindError as error:
-            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+            if error.errno not in TRY_NEXT_ADDRESS:
                 raise
     return open_on(last)
 

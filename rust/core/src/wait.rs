@@ -180,8 +180,12 @@ pub fn has_own_core() -> bool {
 
 /// One round of spinning. Returns `false` when sleeping is the better way to wait.
 fn spin(started: u64, waited: u64) -> bool {
-    let futile = FUTILE_SPINS.get();
-    (futile < GIVE_UP_SPIN || futile.is_multiple_of(RETRY_SPIN)) && spin_once(started, waited)
+    is_worth_spinning(FUTILE_SPINS.get()) && spin_once(started, waited)
+}
+
+/// Whether to spin after `futile` waits in a row that ended in a sleep.
+pub(crate) fn is_worth_spinning(futile: u32) -> bool {
+    futile < GIVE_UP_SPIN || futile.is_multiple_of(RETRY_SPIN)
 }
 
 /// `spin`, for a caller that keeps its own record of whether spinning pays.

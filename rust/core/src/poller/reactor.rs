@@ -18,11 +18,7 @@ use crate::signal::{Observer, Signal};
 use crate::sys::event::Event;
 use crate::sys::lock;
 use crate::sys::time::{NEVER, now};
-use crate::wait::{Step, spin_once};
-
-/// After this many waits in a row that ended in a sleep, only every `RETRY_POLLING`th polls first.
-const GIVE_UP_POLLING: u32 = 4;
-const RETRY_POLLING: u32 = 8;
+use crate::wait::{Step, is_worth_spinning, spin_once};
 
 /// What a task can wait for.
 pub enum Awaited {
@@ -156,7 +152,7 @@ impl Reactor {
             link.arm_poller(*interest);
         }
         let (sources, now) = (awaited.sources(), now());
-        let hopeful = state.futile < GIVE_UP_POLLING || state.futile.is_multiple_of(RETRY_POLLING);
+        let hopeful = is_worth_spinning(state.futile);
         for source in &sources {
             if hopeful {
                 state.poll_until = state.poll_until.max(now + source.endpoint.hub.spin_time);
