@@ -80,7 +80,9 @@ async def test_a_large_copy_lets_the_loop_turn(far, transport):
 
 
 @on_each_loop
-async def test_a_flooded_connection_does_not_starve_timers_or_its_neighbour(far, transport):
+async def test_a_flooded_connection_does_not_starve_timers_or_its_neighbour(far, transport, monkeypatch):
+    monkeypatch.setattr(_reactor, "_SWEEP", 1000)
+
     async def drain():
         async for _ in flooded:
             pass
@@ -96,6 +98,10 @@ async def test_a_flooded_connection_does_not_starve_timers_or_its_neighbour(far,
     ):
         flooding, echoing = far.start(flood), far.start(traffic.echo, theirs)
         draining = asyncio.create_task(drain())
+        # The peer's thread may start late. With no sweep, only a real wake-up ends this wait.
+        async with asyncio.timeout(20):
+            while not flooded.stats()["messages_received"]:
+                await asyncio.sleep(0.001)
         for number in range(20):
             await asyncio.sleep(0.001)
             await near.send(numbered(number))
