@@ -40,6 +40,7 @@ def test_a_target_is_judged_by_medians_against_the_best_peer(metric, ratios):
 def test_a_lost_message_is_noticed():
     workload = Stream(Channel(), 64)
     workload.channel.recv = iter(workload.messages[1:]).__next__
+    workload.prepare(2)
     with pytest.raises(Corrupt):
         workload.follow(2)
 

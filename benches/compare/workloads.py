@@ -1,5 +1,6 @@
 """The measurements. Rank 0 leads and keeps the time, and rank 1 follows."""
 
+import collections
 import itertools
 import random
 import time
@@ -16,7 +17,9 @@ def hear(channel):
 
 
 def repeated(items, count):
-    return itertools.islice(itertools.cycle(items), count)
+    turns = items * (count // len(items) + 1)
+    del turns[count:]
+    return turns
 
 
 def payload(seed, size):
@@ -43,6 +46,10 @@ class Workload:
         self.channel, self.size = channel, size
         self.messages = [payload(seed, size) for seed in range(self.variety)]
 
+    def prepare(self, count):
+        """Called on both ranks before the clock starts."""
+        self.turns = repeated(self.messages, count)
+
     def verify(self, count):
         """Rank 1's checks that are too slow for the timed part."""
 
@@ -62,8 +69,19 @@ class PingPong(Workload):
 
     crossings = 2
 
+    def prepare(self, count):
+        super().prepare(count)
+        # Each time takes the memory of an old one. A growing list would fault in a page at about every
+        # hundredth round trip, and that would be the 99th percentile.
+        now = time.perf_counter_ns()
+        self.times = collections.deque(range(now, now + count + 1), count + 1)
+
     def lead(self, count):
-        self.times = self.channel.ping(repeated(self.messages, count))
+        self.times.append(time.perf_counter_ns())
+        self.ping(self.times.append)
+
+    def ping(self, stamp):
+        self.channel.ping(self.turns, stamp)
 
     def follow(self, count):
         self.channel.pong(count, self.size)
@@ -84,8 +102,12 @@ class LargePingPong(PingPong):
         self.edged = [(message, message[:EDGE], message[-EDGE:]) for message in self.messages]
         self.buffer = bytearray(size)
 
-    def lead(self, count):
-        self.times = self.channel.ping_large(repeated(self.edged, count), self.buffer)
+    def prepare(self, count):
+        super().prepare(count)
+        self.turns = repeated(self.edged, count)
+
+    def ping(self, stamp):
+        self.channel.ping_large(self.turns, self.buffer, stamp)
 
     def follow(self, count):
         self.channel.pong_large(count, self.buffer)
@@ -98,14 +120,17 @@ class Stream(Workload):
     """One call for each message on both sides."""
 
     def lead(self, count):
-        self.channel.pour(repeated(self.messages, count))
+        self.channel.pour(self.turns)
 
     def follow(self, count):
-        self.channel.sip(repeated(self.messages, count), self.size)
+        self.channel.sip(self.turns, self.size)
 
 
 class Batches(Workload):
     step = BATCH
+
+    def prepare(self, count):
+        """The one batch is sent again and again."""
 
     def lead(self, count):
         self.channel.pour_batches(self.messages, count)
@@ -125,7 +150,7 @@ class Bulk(Workload):
         self.buffer = bytearray(size)
 
     def lead(self, count):
-        self.channel.pour_large(repeated(self.messages, count))
+        self.channel.pour_large(self.turns)
 
     def follow(self, count):
         self.last = self.channel.drain(repeated(self.edges, count), self.buffer)
@@ -141,8 +166,7 @@ class Connect(Workload):
     at_once = 1
 
     def lead(self, count):
-        messages = list(repeated(self.messages, count))
-        self.channel.open_many([messages[first :: self.at_once] for first in range(self.at_once)])
+        self.channel.open_many([self.turns[first :: self.at_once] for first in range(self.at_once)])
 
     def follow(self, count):
         self.channel.serve_many(count, self.size)
@@ -162,8 +186,8 @@ class Select(PingPong):
         super().__init__(channel, size)
         channel.watch(crowded=bool(self.crowd))
 
-    def lead(self, count):
-        self.times = self.channel.ping_selecting(repeated(self.messages, count))
+    def ping(self, stamp):
+        self.channel.ping_selecting(self.turns, stamp)
 
     def follow(self, count):
         self.channel.pong_selecting(count)
@@ -197,6 +221,9 @@ class Bare(Workload):
     def __init__(self, channel, size):
         super().__init__(channel, size)
         self.crossings = channel.crossings
+
+    def prepare(self, count):
+        """The loops take their own turns."""
 
     def lead(self, count):
         self.channel.run(count, self.messages)
@@ -249,6 +276,7 @@ def _calibrate(workload, seconds):
 def _lead_once(workload, count):
     """The time until rank 1 has everything, and the CPU time of all threads of both processes."""
     channel = workload.channel
+    workload.prepare(count)
     tell(channel, count)
     hear(channel)
     cpu, start = time.process_time(), time.perf_counter()
@@ -262,6 +290,7 @@ def _lead_once(workload, count):
 def follow(workload):
     channel = workload.channel
     while count := hear(channel):
+        workload.prepare(count)
         tell(channel, 0)
         cpu = time.process_time_ns()
         workload.follow(count)

@@ -47,33 +47,28 @@ class Channel:
     def hear(self):
         return self.recv()
 
-    def ping(self, messages):
-        """Returns the time before the first round trip and after each."""
+    def ping(self, messages, stamp):
+        """Calls `stamp` with the time after each round trip."""
         send, recv, clock = self.send, self.recv, perf_counter_ns
-        times = [clock()]
-        stamp = times.append
         for message in messages:
             send(message)
             if recv() != message:
                 raise Corrupt
             stamp(clock())
-        return times
 
     def pong(self, count, size):
         send, recv = self.send, self.recv
         for _ in range(count):
             send(recv())
 
-    def ping_large(self, messages, buffer):
+    def ping_large(self, messages, buffer, stamp):
         """As `ping`, into a buffer. `messages` gives each with its head and tail."""
         send, recv_into, size, clock = self.send, self.recv_into, len(buffer), perf_counter_ns
-        times = [clock()]
         for message, head, tail in messages:
             send(message)
             if recv_into(buffer) != size or buffer[:EDGE] != head or buffer[-EDGE:] != tail:
                 raise Corrupt
-            times.append(clock())
-        return times
+            stamp(clock())
 
     def pong_large(self, count, buffer):
         send, recv_into = self.send, self.recv_into

@@ -1,6 +1,5 @@
 """mpi4py on Open MPI."""
 
-import itertools
 from time import perf_counter_ns
 
 from benches.compare.libraries.channel import EDGE, Channel, Corrupt
@@ -26,18 +25,15 @@ class Mpi(Channel):
         self.world.Recv(word, self.other)
         return word
 
-    def ping(self, messages):
+    def ping(self, messages, stamp):
         send, recv, clock = self.world.Send, self.world.Recv, perf_counter_ns
-        first = next(messages)
-        buffer, times = bytearray(len(first)), [clock()]
-        stamp = times.append
-        for message in itertools.chain([first], messages):
+        buffer = bytearray(len(messages[0]))
+        for message in messages:
             send(message, 1)
             recv(buffer, 1)
             if buffer != message:
                 raise Corrupt
             stamp(clock())
-        return times
 
     def pong(self, count, size):
         send, recv, buffer = self.world.Send, self.world.Recv, bytearray(size)
@@ -45,16 +41,14 @@ class Mpi(Channel):
             recv(buffer, 0)
             send(buffer, 0)
 
-    def ping_large(self, messages, buffer):
+    def ping_large(self, messages, buffer, stamp):
         send, recv, clock = self.world.Send, self.world.Recv, perf_counter_ns
-        times = [clock()]
         for message, head, tail in messages:
             send(message, 1)
             recv(buffer, 1)
             if buffer[:EDGE] != head or buffer[-EDGE:] != tail:
                 raise Corrupt
-            times.append(clock())
-        return times
+            stamp(clock())
 
     def pong_large(self, count, buffer):
         send, recv = self.world.Send, self.world.Recv

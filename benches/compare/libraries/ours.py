@@ -73,17 +73,14 @@ class Burstwire(Channel):
         for conn in [self.conn, *self.kept]:
             self.selector.register(conn)
 
-    def ping_selecting(self, messages):
+    def ping_selecting(self, messages, stamp):
         send, select, clock = self.send, self.selector.select, perf_counter_ns
-        times = [clock()]
-        stamp = times.append
         for message in messages:
             send(message)
             (ready,) = select()
             if ready.recv() != message:
                 raise Corrupt
             stamp(clock())
-        return times
 
     def pong_selecting(self, count):
         select = self.selector.select

@@ -31,16 +31,13 @@ class Tcp(Channel):
     def hear(self):
         return self.socket.recv(8, socket.MSG_WAITALL)
 
-    def ping(self, messages):
+    def ping(self, messages, stamp):
         send, recv, clock, whole = self.send, self.socket.recv, perf_counter_ns, int(socket.MSG_WAITALL)
-        times = [clock()]
-        stamp = times.append
         for message in messages:
             send(message)
             if recv(len(message), whole) != message:
                 raise Corrupt
             stamp(clock())
-        return times
 
     def pong(self, count, size):
         send, recv, whole = self.send, self.socket.recv, int(socket.MSG_WAITALL)
@@ -80,10 +77,9 @@ class PolledTcp(Tcp):
         poller.register(self.socket, select.POLLIN)
         return poller.poll
 
-    def ping(self, messages):
+    def ping(self, messages, stamp):
         send, recv, clock, whole = self.send, self.socket.recv, perf_counter_ns, int(socket.MSG_WAITALL)
-        poll, times = self._poller(), [clock()]
-        stamp = times.append
+        poll = self._poller()
         for message in messages:
             send(message)
             while not poll(0):
@@ -91,7 +87,6 @@ class PolledTcp(Tcp):
             if recv(len(message), whole) != message:
                 raise Corrupt
             stamp(clock())
-        return times
 
     def pong(self, count, size):
         send, recv, poll, whole = self.send, self.socket.recv, self._poller(), int(socket.MSG_WAITALL)
