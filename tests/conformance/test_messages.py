@@ -172,6 +172,15 @@ def test_send_parts_makes_one_message(pair, sizes):
     exchange(near, far)
 
 
+@pytest.mark.parametrize("plain", [0, 1, 127, 128, 129, 256])
+def test_send_many_goes_on_in_order_where_a_list_stops_being_short_bytes(world, pair, plain):
+    near, far = pair
+    messages = [b"%d" % number for number in range(plain)]
+    messages += [bytearray(b"other"), b"plain again", payload(70_000, 1), b"last"]
+    near.send_many(messages)
+    assert [far.recv() for _ in messages] == messages
+
+
 def test_send_many_makes_one_message_each(world, pair):
     near, far = pair
     sizes = traffic.mixed_sizes(100, 2 * PART)

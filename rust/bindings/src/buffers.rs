@@ -7,7 +7,7 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 
 use burstwire_core::Target;
 use burstwire_core::sys::memory::prefer_huge_pages;
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyMemoryError, PyTypeError};
 use pyo3::ffi;
 #[cfg(not(feature = "abi3"))]
 use pyo3::ffi::PyBytes_AS_STRING as bytes_start;
@@ -184,18 +184,38 @@ impl<'py> Message<'py> {
     }
 }
 
+/// A `bytes` object. Looking at one runs no Python code, so that may be done under a lock.
+pub struct Plain<'py>(Bound<'py, PyBytes>);
+
+impl<'py> Plain<'py> {
+    #[inline]
+    pub fn new(object: Bound<'py, PyAny>) -> Option<Self> {
+        object.cast_into_exact().ok().map(Self)
+    }
+}
+
+impl AsRef<[u8]> for Plain<'_> {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
 /// A `bytes` object that nobody else has seen, and whose content is yet to be written.
 pub struct Blank<'py>(Bound<'py, PyAny>, usize);
 
 impl<'py> Blank<'py> {
-    /// It runs no Python code, so it may be called under a lock.
-    #[inline]
-    pub fn new(py: Python<'py>, len: usize) -> PyResult<Self> {
+    /// `None` without the memory for it. It runs no Python code, so it may be called under a lock.
+    #[inline(always)]
+    fn try_new(py: Python<'py>, len: usize) -> Option<Self> {
         // SAFETY: the thread is attached, and a null source asks for uninitialised content.
-        let object = unsafe {
-            Bound::from_owned_ptr_or_err(py, ffi::PyBytes_FromStringAndSize(std::ptr::null(), len as _))?
-        };
-        Ok(Self(object, len))
+        unsafe {
+            let object = ffi::PyBytes_FromStringAndSize(std::ptr::null(), len as _);
+            if object.is_null() {
+                ffi::PyErr_Clear();
+            }
+            Bound::from_owned_ptr_or_opt(py, object).map(|object| Self(object, len))
+        }
     }
 
     #[inline]
@@ -205,7 +225,8 @@ impl<'py> Blank<'py> {
     }
 
     pub fn large(py: Python<'py>, len: usize) -> PyResult<Self> {
-        let mut blank = Self::new(py, len)?;
+        let mut blank = Self::try_new(py, len)
+            .ok_or_else(|| PyMemoryError::new_err(format!("no memory for a message of {len} bytes")))?;
         prefer_huge_pages(blank.space());
         Ok(blank)
     }
@@ -240,17 +261,20 @@ impl Unfilled {
 pub struct Fresh<'py, C>(pub Python<'py>, pub C);
 
 impl<'py> Target for Fresh<'py, Option<Blank<'py>>> {
-    #[inline]
+    #[inline(always)]
     fn reserve(&mut self, len: usize) -> Option<&mut [MaybeUninit<u8>]> {
-        Some(self.1.insert(Blank::new(self.0, len).ok()?).space())
+        Some(self.1.insert(Blank::try_new(self.0, len)?).space())
     }
 }
 
-impl<'py> Target for Fresh<'py, Vec<Blank<'py>>> {
-    #[inline]
+impl<'py> Target for Fresh<'py, Vec<Bound<'py, PyAny>>> {
+    #[inline(always)]
     fn reserve(&mut self, len: usize) -> Option<&mut [MaybeUninit<u8>]> {
-        self.1.push(Blank::new(self.0, len).ok()?);
-        self.1.last_mut().map(Blank::space)
+        let mut blank = Blank::try_new(self.0, len)?;
+        let space: *mut _ = blank.space();
+        self.1.push(blank.filled());
+        // SAFETY: the object stays in the vector, and is filled before this borrow of it ends.
+        Some(unsafe { &mut *space })
     }
 }
 

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
 use crate::blocking::{block, deadline};
-use crate::buffers::{Blank, Fresh, Given, Message, View};
+use crate::buffers::{Blank, Fresh, Given, Message, Plain, View};
 use crate::errors::{config_error, own, to_exception};
 
 /// How many messages `send_many` writes under one lock.
@@ -52,27 +52,40 @@ impl Connection {
         block(py, deadline, &self.subject, |wait| core.send(&[message], wait))
     }
 
+    /// Sends the short `bytes` that a list begins with, while that takes no waiting. Returns whether that was all.
+    fn send_plain(core: &core::Connection, list: &Bound<'_, PyList>, sent: &mut usize) -> PyResult<bool> {
+        loop {
+            let count = core.try_send_each(list.iter().skip(*sent).take(BATCH).map_while(Plain::new));
+            *sent += count;
+            if count < BATCH || *sent == list.len() {
+                return Ok(*sent == list.len());
+            }
+            list.py().check_signals()?;
+        }
+    }
+
     fn send_each(&self, bufs: &Bound<'_, PyAny>, timeout: Option<f64>, sent: &mut usize) -> PyResult<()> {
         let py = bufs.py();
         let (core, deadline) = (self.core(py)?, &mut deadline(py, timeout)?);
+        let list = bufs.cast_exact::<PyList>().ok();
+        if let Some(list) = list
+            && Self::send_plain(core, list, sent)?
+        {
+            return Ok(());
+        }
         // Any other iterable may pause, or reuse its buffer, between one item and the next.
-        let batch = if bufs.is_exact_instance_of::<PyList>() || bufs.is_exact_instance_of::<PyTuple>() {
-            BATCH
-        } else {
-            1
-        };
-        let (mut items, mut messages) = (bufs.try_iter()?, Vec::with_capacity(batch));
+        let batch = if list.is_some() || bufs.is_exact_instance_of::<PyTuple>() { BATCH } else { 1 };
+        let (mut items, mut messages) = (bufs.try_iter()?.skip(*sent), Vec::with_capacity(batch));
         loop {
             messages.clear();
             let gathered = items
                 .by_ref()
                 .take(batch)
                 .try_for_each(|item| Message::new(&item?).map(|one| messages.push(one)));
-            let slices: Vec<_> = messages.iter().map(Message::bytes).collect();
-            let mut rest = &slices[..];
+            let mut rest = &messages[..];
             while !rest.is_empty() {
-                let count = match core.try_send_each(rest) {
-                    0 => self.send_one(py, rest[0], deadline).map(|()| 1)?,
+                let count = match core.try_send_each(rest.iter().map(Message::bytes)) {
+                    0 => self.send_one(py, rest[0].bytes(), deadline).map(|()| 1)?,
                     count => count,
                 };
                 (*sent, rest) = (*sent + count, &rest[count..]);
@@ -84,8 +97,8 @@ impl Connection {
         }
     }
 
-    #[inline]
-    fn try_receive<'py>(
+    #[inline(always)]
+    pub fn try_receive<'py>(
         py: Python<'py>,
         core: &core::Connection,
         patient: bool,
@@ -194,12 +207,10 @@ impl Connection {
             return Err(config_error(py, format!("limit={limit} is not valid: use at least 1")));
         }
         let first = self.receive(py, deadline(py, timeout)?)?;
-        let mut more = Fresh(py, Vec::with_capacity((limit as usize - 1).min(1024)));
-        self.core(py)?.try_receive(&mut more, limit as usize - 1, false);
-        let mut all = Vec::with_capacity(more.1.len() + 1);
-        all.push(first);
-        all.extend(more.1.into_iter().map(Blank::filled));
-        PyList::new(py, all)
+        let mut all = Fresh(py, Vec::with_capacity((limit as usize).min(1024)));
+        all.1.push(first);
+        self.core(py)?.try_receive(&mut all, limit as usize - 1, false);
+        PyList::new(py, all.1)
     }
 
     /// Wait for the next message to begin, and return its length. The message stays queued.

@@ -10,6 +10,7 @@ mod errors;
 mod operation;
 mod poller;
 mod ring;
+mod shortcuts;
 mod sim;
 mod stepper;
 mod verbs_info;
@@ -35,4 +36,9 @@ mod _core {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::shortcuts::install(module.py())
+    }
 }

@@ -111,7 +111,7 @@ impl Stepper {
         let Some(core) = self.ready() else { return 0 };
         let batch: Vec<_> =
             (start..).take(BATCH).map_while(|index| Message::in_place(&bufs.get_item(index).ok()?)).collect();
-        core.try_send_each(&batch.iter().map(Message::bytes).collect::<Vec<_>>())
+        core.try_send_each(batch.iter().map(Message::bytes))
     }
 
     fn try_recv<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
@@ -132,7 +132,7 @@ impl Stepper {
     fn recv_ready<'py>(&self, py: Python<'py>, limit: usize) -> PyResult<Bound<'py, PyList>> {
         let mut target = Rationed(Fresh(py, Vec::with_capacity(limit.min(1024))), HELPING);
         self.connection.get().core(py)?.try_receive(&mut target, limit, false);
-        PyList::new(py, target.0.1.into_iter().map(Blank::filled))
+        PyList::new(py, target.0.1)
     }
 
     fn try_next_size(&self) -> Option<usize> {

@@ -4,6 +4,7 @@
 //! byte streams of them, and [`engine`] runs all the streams of an endpoint. [`shm`] is the other way to
 //! move bytes. `framing` cuts messages into records on either, and [`connection`] adds the waiting.
 
+mod checksum;
 pub mod completion;
 pub mod connection;
 mod counters;

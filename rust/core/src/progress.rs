@@ -97,6 +97,28 @@ impl State {
         }
     }
 
+    #[inline(never)]
+    fn wrote(&mut self, clock: &Clock, id: u64, bytes: u64) {
+        let now = clock.now();
+        match self.engine.wrote(id, bytes, now) {
+            Pace::Held => self.hold_lease(true, now),
+            pace => {
+                if pace == Pace::Streaming {
+                    self.poll_as_caller(clock, Some(bytes));
+                }
+                self.keep_timers(now);
+                self.engine.resume_burst(clock.now());
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn has_read(&mut self, clock: &Clock, id: u64) {
+        self.engine.touch(id);
+        self.engine.release_held();
+        self.poll_as_caller(clock, None);
+    }
+
     /// `wrote` is the size of the write that this follows, if any.
     fn poll_as_caller(&mut self, clock: &Clock, wrote: Option<u64>) {
         // More packing follows a short write, and each change of the lease's length would cost a system call.
@@ -217,41 +239,29 @@ impl Hub {
         result
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write<R>(&self, id: u64, action: impl FnOnce(&mut Stream) -> R) -> Result<R> {
         let mut state = self.lock();
-        let mut stream = state.engine.stream(id).ok_or(Error::CLOSED)?;
+        let Some(mut stream) = state.engine.stream(id) else { return Err(Error::CLOSED) };
         let before = stream.entry.channel.sender.written;
         let result = action(&mut stream);
         let (bytes, held) = (stream.entry.channel.sender.written - before, stream.entry.held);
         if bytes > 0 && !(held && state.engine.joins_held(bytes)) {
-            let now = self.clock.now();
-            match state.engine.wrote(id, bytes, now) {
-                Pace::Held => state.hold_lease(true, now),
-                pace => {
-                    if pace == Pace::Streaming {
-                        state.poll_as_caller(&self.clock, Some(bytes));
-                    }
-                    state.keep_timers(now);
-                    state.engine.resume_burst(self.clock.now());
-                }
-            }
+            state.wrote(&self.clock, id, bytes);
         }
         Ok(result)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read<R>(&self, id: u64, action: impl FnOnce(&mut Stream) -> R) -> Result<R> {
         const POLL_EVERY: u64 = 16 << 10;
         let mut state = self.lock();
-        let mut stream = state.engine.stream(id).ok_or(Error::CLOSED)?;
+        let Some(mut stream) = state.engine.stream(id) else { return Err(Error::CLOSED) };
         let before = stream.entry.channel.receiver.consumed;
         let result = action(&mut stream);
         // A reader that always finds a message ready must still keep the acks flowing.
         if stream.credit_due || stream.entry.channel.receiver.consumed / POLL_EVERY != before / POLL_EVERY {
-            state.engine.touch(id);
-            state.engine.release_held();
-            state.poll_as_caller(&self.clock, None);
+            state.has_read(&self.clock, id);
         }
         Ok(result)
     }

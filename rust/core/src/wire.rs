@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::checksum;
+
 pub const VERSION: u8 = 1;
 pub const HEADER: usize = 16;
 pub const DATA_HEADER: usize = HEADER + 16;
@@ -229,14 +231,19 @@ pub fn reset(id: u64, endpoint: u64) -> Vec<u8> {
 #[inline]
 pub fn seal(packet: &mut [u8]) {
     let (sum, rest) = packet.split_at_mut(4);
-    sum.copy_from_slice(&crc_fast::crc32_iscsi(rest).to_le_bytes());
+    sum.copy_from_slice(&checksum::of(rest).to_le_bytes());
+}
+
+/// Fills in the payload from `start` on, and seals the packet.
+#[inline]
+pub fn seal_with<'a>(packet: &mut [u8], start: usize, payload: impl Iterator<Item = &'a [u8]>) {
+    let (sum, rest) = packet.split_at_mut(4);
+    sum.copy_from_slice(&checksum::fill(rest, start - 4, payload).to_le_bytes());
 }
 
 #[inline]
 pub fn is_intact(packet: &[u8]) -> bool {
-    packet
-        .split_first_chunk()
-        .is_some_and(|(sum, rest)| u32::from_le_bytes(*sum) == crc_fast::crc32_iscsi(rest))
+    packet.split_first_chunk().is_some_and(|(sum, rest)| u32::from_le_bytes(*sum) == checksum::of(rest))
 }
 
 #[cfg(test)]

@@ -4,30 +4,39 @@ use std::mem::MaybeUninit;
 
 use super::{Connection, Incoming, with_source};
 use crate::Result;
-use crate::framing::{Receiving, Source, Target};
-use crate::shm::Interest;
+use crate::framing::{Reader, Receiving, Target};
+use crate::shm::{Consumer, Interest};
 use crate::sys::lock;
 use crate::wait::{Step, Wait, has_own_core};
 
 /// Looks at an empty ring before `try_receive` gives up: about two microseconds' worth.
 const GLANCES: usize = 64;
 
+#[inline(never)]
+fn glance(ring: &Consumer) {
+    if has_own_core() {
+        (0..GLANCES).take_while(|_| ring.stays_empty()).for_each(|_| std::hint::spin_loop());
+    }
+}
+
 impl Connection {
     /// Moves short messages that are ready to `target`, up to `limit`, and returns how many. If `patient`,
     /// it spins very briefly for the first. It never fails: the calls that wait say what is wrong.
-    #[inline]
+    #[inline(always)]
     pub fn try_receive(&self, target: &mut impl Target, limit: usize, patient: bool) -> usize {
         let Ok(mut incoming) = self.incoming.try_lock() else { return 0 };
-        if let Some(ring) = incoming.ring.as_ref().filter(|_| patient) {
-            let is_empty = || matches!(ring.peek(0), Ok(None));
-            if is_empty() && has_own_core() {
-                (0..GLANCES).take_while(|_| is_empty()).for_each(|_| std::hint::spin_loop());
-            }
+        let Incoming { reader, ring } = &mut *incoming;
+        let Some(ring) = ring else { return self.try_receive_datagrams(reader, target, limit) };
+        if patient && ring.is_empty() {
+            glance(ring);
         }
-        with_source!(self, &mut *incoming, |reader, source| (0..limit)
-            .take_while(|_| reader.try_read(source, target))
-            .count())
-        .unwrap_or(0)
+        reader.try_read(ring, target, limit)
+    }
+
+    /// Out of line, so that the path over shared memory stays short.
+    #[inline(never)]
+    fn try_receive_datagrams(&self, reader: &mut Reader, target: &mut impl Target, limit: usize) -> usize {
+        self.endpoint.hub.read(self.id, |source| reader.try_read(source, target, limit)).unwrap_or(0)
     }
 
     /// The size of the next message, if that is a short one and ready.

@@ -1,7 +1,7 @@
 //! Sending.
 
 use super::{Connection, Outgoing, with_sink};
-use crate::framing::Sending;
+use crate::framing::{Sending, Writer};
 use crate::shm::Interest;
 use crate::sys::lock;
 use crate::wait::{Step, Wait};
@@ -9,7 +9,7 @@ use crate::{Error, Result};
 
 impl Connection {
     /// Sends a short message if that takes no waiting. If not, `send` waits or says why.
-    #[inline]
+    #[inline(always)]
     pub fn try_send(&self, message: &[u8]) -> bool {
         self.try_send_parts(&[message])
     }
@@ -17,15 +17,32 @@ impl Connection {
     #[inline(always)]
     pub fn try_send_parts(&self, parts: &[&[u8]]) -> bool {
         let Ok(mut outgoing) = self.outgoing.try_lock() else { return false };
-        matches!(with_sink!(self, &mut *outgoing, |writer, sink| writer.try_write(sink, parts)), Ok(true))
+        let Outgoing { writer, ring, .. } = &mut *outgoing;
+        match (ring, parts) {
+            (Some(ring), _) => ring.writing(
+                #[inline(always)]
+                |ring| writer.try_write(ring, parts),
+            ),
+            (None, [message]) => self.try_send_datagram(writer, message),
+            (None, _) => {
+                matches!(self.endpoint.hub.write(self.id, |sink| writer.try_write(sink, parts)), Ok(true))
+            }
+        }
+    }
+
+    /// Out of line, so that the path over shared memory stays short.
+    #[inline(never)]
+    fn try_send_datagram(&self, writer: &mut Writer, message: &[u8]) -> bool {
+        self.endpoint.hub.write(self.id, |sink| writer.try_write(sink, &[message])).unwrap_or(false)
     }
 
     /// `try_send` for each message until one does not go. Returns how many went.
-    pub fn try_send_each(&self, messages: &[&[u8]]) -> usize {
+    ///
+    /// The iterator runs under the connection's locks.
+    pub fn try_send_each(&self, messages: impl Iterator<Item = impl AsRef<[u8]>>) -> usize {
         let Ok(mut outgoing) = self.outgoing.try_lock() else { return 0 };
-        let each = messages.iter();
-        with_sink!(self, &mut *outgoing, |writer, sink| each
-            .take_while(|one| writer.try_write(sink, &[one]))
+        with_sink!(self, &mut *outgoing, |writer, sink| messages
+            .take_while(|one| writer.try_write(sink, &[one.as_ref()]))
             .count())
         .unwrap_or(0)
     }

@@ -152,10 +152,16 @@ impl<'a> Stream<'a> {
     pub(super) fn new(entry: &'a mut Entry, blocks: &'a mut BlockPool) -> Self {
         Self { entry, blocks, credit_due: false }
     }
+
+    #[inline(never)]
+    fn put_across(&mut self, message: &[u8]) {
+        self.write(0, message);
+        self.commit(Record::Whole(message.len()));
+    }
 }
 
 impl Sink for Stream<'_> {
-    #[inline]
+    #[inline(always)]
     fn check(&self) -> Result<()> {
         if self.entry.channel.sender.abandoned || self.entry.failure.is_some() {
             self.entry.send_error().map_or(Ok(()), Err)
@@ -164,23 +170,23 @@ impl Sink for Stream<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn written(&self) -> u64 {
         self.entry.channel.sender.written
     }
 
-    #[inline]
+    #[inline(always)]
     fn consumed(&mut self, _afresh: bool) -> Result<u64> {
         Ok(self.entry.channel.sender.consumed)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, at: usize, bytes: &[u8]) {
         let sender = &mut self.entry.channel.sender;
         sender.queue.write(sender.written + HEADER + at as u64, bytes, self.blocks);
     }
 
-    #[inline]
+    #[inline(always)]
     fn commit(&mut self, record: Record) {
         if let Record::Whole(len) | Record::Part(len) = record
             && len % 8 != 0
@@ -193,7 +199,20 @@ impl Sink for Stream<'_> {
         sender.written += record.size();
     }
 
-    #[inline]
+    #[inline(always)]
+    fn put(&mut self, message: &[u8]) {
+        let (sender, record) = (&mut self.entry.channel.sender, Record::Whole(message.len()));
+        let Some(place) = sender.queue.run_mut(sender.written).get_mut(..record.size() as usize) else {
+            return self.put_across(message);
+        };
+        let (words, _) = place.as_chunks_mut::<8>();
+        words[words.len() - 1] = [0; 8];
+        words[0] = record.encode().to_le_bytes();
+        place[HEADER as usize..][..message.len()].copy_from_slice(message);
+        sender.written += record.size();
+    }
+
+    #[inline(always)]
     fn finished(&mut self, len: u64) {
         self.entry.unconfirmed.push_back((self.written(), len));
     }
@@ -201,29 +220,32 @@ impl Sink for Stream<'_> {
 
 impl Source for Stream<'_> {
     #[inline(always)]
-    fn peek(&self, skip: u64) -> Result<Option<Record>> {
+    fn header(&self, skip: u64) -> Option<u64> {
         let receiver = &self.entry.channel.receiver;
-        let at = receiver.consumed + skip;
-        if at + HEADER > receiver.delivered {
-            return Ok(None);
-        }
-        let mut header = [0; HEADER as usize];
-        receiver.queue.read_to_slice(at, &mut header);
-        let record = Record::decode(u64::from_le_bytes(header))?;
-        Ok((at + record.size() <= receiver.delivered).then_some(record))
+        self.reaches(skip + HEADER).then(|| {
+            let mut header = [0; HEADER as usize];
+            receiver.queue.read_to_slice(receiver.consumed + skip, &mut header);
+            u64::from_le_bytes(header)
+        })
+    }
+
+    #[inline(always)]
+    fn reaches(&self, end: u64) -> bool {
+        let receiver = &self.entry.channel.receiver;
+        receiver.consumed + end <= receiver.delivered
     }
 
     fn failure(&self) -> Option<Error> {
         self.entry.failure.clone()
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&self, to: &mut [MaybeUninit<u8>]) {
         let receiver = &self.entry.channel.receiver;
         receiver.queue.read(receiver.consumed + HEADER, to);
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, record: Record) {
         self.credit_due |= self.entry.channel.consume(record.size(), self.blocks);
     }

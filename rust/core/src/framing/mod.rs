@@ -18,8 +18,9 @@ use crate::{Error, Result};
 /// The longest payload of one record.
 pub const PART: usize = 64 << 10;
 pub const HEADER: u64 = 8;
-/// About how much one step of a long copy moves before the locks are released.
-const STEP: usize = 4 * PART;
+/// About how much one step of a long copy moves before the locks are released. It fits four trains of
+/// datagrams at the usual MTUs, where four whole parts would spill into a fifth system call.
+const STEP: usize = 240 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Record {
@@ -48,10 +49,15 @@ impl Record {
         }
     }
 
+    #[inline(always)]
+    fn whole(header: u64) -> Option<usize> {
+        (header as u8 == 1 && header >> 8 <= PART as u64).then_some((header >> 8) as usize)
+    }
+
     #[inline]
     pub fn decode(header: u64) -> Result<Self> {
         match (header as u8, header >> 8) {
-            (1, len) if len <= PART as u64 => Ok(Self::Whole(len as usize)),
+            (_, len) if Self::whole(header).is_some() => Ok(Self::Whole(len as usize)),
             (2, total) if total > 0 => Ok(Self::Begin(total)),
             (3, len) if len > 0 && len <= PART as u64 => Ok(Self::Part(len as usize)),
             (4, 0) => Ok(Self::Abort),
@@ -115,14 +121,36 @@ pub trait Sink {
     /// Writes payload of the record that the next `commit` completes.
     fn write(&mut self, at: usize, bytes: &[u8]);
     fn commit(&mut self, record: Record);
+    /// Writes and commits a `Whole`.
+    #[inline(always)]
+    fn put(&mut self, message: &[u8]) {
+        self.write(0, message);
+        self.commit(Record::Whole(message.len()));
+    }
     /// The last commit completed a message of `len` bytes.
     fn finished(&mut self, _len: u64) {}
 }
 
 /// The reading end of a stream.
 pub trait Source {
+    /// The header `skip` bytes ahead, if it has arrived.
+    fn header(&self, skip: u64) -> Option<u64>;
+    /// Whether the bytes up to `end` ahead have arrived, given that the header of the last record has.
+    fn reaches(&self, end: u64) -> bool;
+
     /// The record `skip` bytes ahead, if all of it has arrived.
-    fn peek(&self, skip: u64) -> Result<Option<Record>>;
+    #[inline]
+    fn peek(&self, skip: u64) -> Result<Option<Record>> {
+        let record = self.header(skip).map(Record::decode).transpose()?;
+        Ok(record.filter(|record| self.reaches(skip + record.size())))
+    }
+
+    /// The length of the first record, if `peek` would show a `Whole`.
+    #[inline(always)]
+    fn peek_whole(&self) -> Option<usize> {
+        self.header(0).and_then(Record::whole).filter(|&len| self.reaches(Record::Whole(len).size()))
+    }
+
     /// Why no more will arrive. Everything that came before is visible to a `peek` after this call.
     fn failure(&self) -> Option<Error>;
     /// Copies out the payload of the first record, which `peek` has shown to be as long as `to`.

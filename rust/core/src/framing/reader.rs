@@ -7,6 +7,7 @@ use std::mem::MaybeUninit;
 
 use self::fetching::Offers;
 use super::{Geometry, HEADER, Record, STEP, Source, Target};
+use crate::sys::copy::copy;
 use crate::sys::memory;
 use crate::wait::Step;
 use crate::{Error, Result, sys};
@@ -62,21 +63,24 @@ impl Reader {
         }
     }
 
-    /// Takes a short message if one is next and nothing at all stands in its way.
-    #[inline]
-    pub fn try_read(&mut self, source: &mut impl Source, target: &mut impl Target) -> bool {
-        if self.partial.is_none()
-            && self.ended.is_none()
-            && let Ok(Some(record @ Record::Whole(len))) = source.peek(0)
+    /// Takes up to `limit` short messages, while nothing at all stands in their way. Returns how many.
+    #[inline(always)]
+    pub fn try_read(&mut self, source: &mut impl Source, target: &mut impl Target, limit: usize) -> usize {
+        if self.partial.is_some() || self.ended.is_some() {
+            return 0;
+        }
+        let mut count = 0;
+        while count < limit
+            && let Some(len) = source.peek_whole()
             && len as u64 <= self.max_message
             && let Some(place) = target.reserve(len)
         {
             source.read(place);
-            source.advance(record);
+            source.advance(Record::Whole(len));
             self.count(len);
-            return true;
+            count += 1;
         }
-        false
+        count
     }
 
     #[inline]
@@ -306,7 +310,7 @@ impl Reader {
         let (before, from_stash) = (state.filled, !stash.is_empty());
         if from_stash {
             state.filled = total.min(before + 4 * STEP);
-            memory::copy(&stash[before..state.filled], &mut to[before..state.filled]);
+            copy(&stash[before..state.filled], &mut to[before..state.filled]);
         }
         while !from_stash
             && state.filled < total.min(before + STEP)

@@ -93,19 +93,19 @@ impl Writer {
     }
 
     /// Whether `bytes` more keep the unread part of the stream, from `floor` on, within `limit`.
-    #[inline]
+    #[inline(always)]
     fn fits(sink: &mut impl Sink, floor: u64, bytes: u64, limit: u64) -> Result<bool> {
         let end = sink.written() + bytes;
         Ok(end - sink.consumed(false)?.max(floor) <= limit || end - sink.consumed(true)?.max(floor) <= limit)
     }
 
-    #[inline]
+    #[inline(always)]
     fn fits_window(&self, sink: &mut impl Sink, len: u64) -> Result<bool> {
         Self::fits(sink, self.floor, len, self.geometry.window + self.geometry.lag)
     }
 
     /// Writes a short message if nothing at all stands in its way.
-    #[inline]
+    #[inline(always)]
     pub fn try_write(&mut self, sink: &mut impl Sink, parts: &[&[u8]]) -> bool {
         let len = parts.iter().fold(0, |sum: u64, part| sum.saturating_add(part.len() as u64));
         let ready = len <= self.geometry.window.min(self.max_message).min(PART as u64)
@@ -114,18 +114,22 @@ impl Writer {
             && sink.check().is_ok()
             && matches!(self.fits_window(sink, len), Ok(true));
         if ready {
-            let mut at = 0;
-            for part in parts {
-                sink.write(at, part);
-                at += part.len();
+            if let [message] = parts {
+                sink.put(message);
+            } else {
+                let mut at = 0;
+                for part in parts {
+                    sink.write(at, part);
+                    at += part.len();
+                }
+                sink.commit(Record::Whole(at));
             }
-            sink.commit(Record::Whole(at));
             self.count(sink, len);
         }
         ready
     }
 
-    #[inline]
+    #[inline(always)]
     fn count(&mut self, sink: &mut impl Sink, len: u64) {
         sink.finished(len);
         self.messages += 1;
@@ -145,7 +149,7 @@ impl Writer {
         let in_window = total <= self.geometry.window;
         let before = message.sent;
         while message.sent - before < STEP {
-            let len = PART.min(message.total - message.sent);
+            let len = PART.min(message.total - message.sent).min(STEP - (message.sent - before));
             let record = if len == message.total { Record::Whole(len) } else { Record::Part(len) };
             if !in_window && !Self::fits(sink, 0, record.size(), self.geometry.bulk)? {
                 break;
@@ -170,7 +174,7 @@ impl Writer {
     }
 
     /// A message that fits the window waits until all of it fits, and then never blocks or aborts.
-    #[inline]
+    #[inline(always)]
     fn admits(&mut self, sink: &mut impl Sink, message: &Sending) -> Result<bool> {
         self.ended.clone().map_or_else(|| sink.check(), Err)?;
         let total = message.total as u64;

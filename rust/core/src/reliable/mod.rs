@@ -115,9 +115,10 @@ impl Channel {
             let len = packet.len() - DATA_HEADER - ack.map_or(0, Ack::size);
             let data = self.sender.record(offset, len, offset + len as u64 == end, now, &mut self.stats);
             let start = wire::write_data(packet, id, data, ack.take());
-            self.sender.copy(offset, &mut packet[start..]);
             if checksum {
-                wire::seal(packet);
+                wire::seal_with(packet, start, self.sender.queue.pieces(offset, len));
+            } else {
+                self.sender.queue.read_to_slice(offset, &mut packet[start..]);
             }
             offset += len as u64;
         }

@@ -4,13 +4,19 @@
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 
-use crate::sys::memory;
+use crate::sys::copy::{as_target, copy, spread};
 
 const BLOCK: usize = 8192;
 /// Spare blocks that an endpoint keeps: enough for a default window each way.
 const SPARE: usize = 1200;
 
 type Block = Box<[u8; BLOCK]>;
+
+#[inline(always)]
+fn fill(place: &mut [u8], bytes: &[u8]) {
+    // SAFETY: `copy` writes only initialised bytes.
+    copy(bytes, unsafe { as_target(place) });
+}
 
 #[derive(Default)]
 pub struct BlockPool(Vec<Block>);
@@ -43,7 +49,7 @@ impl ByteQueue {
     #[inline(always)]
     pub fn write(&mut self, offset: u64, bytes: &[u8], pool: &mut BlockPool) {
         match self.run_mut(offset).get_mut(..bytes.len()) {
-            Some(place) => place.copy_from_slice(bytes),
+            Some(place) => fill(place, bytes),
             None => self.write_across(offset, bytes, pool),
         }
     }
@@ -55,15 +61,14 @@ impl ByteQueue {
                 self.blocks.resize_with(index + 1, || None);
             }
             let (piece, rest) = bytes.split_at(bytes.len().min(BLOCK - at));
-            self.blocks[index].get_or_insert_with(|| pool.take())[at..at + piece.len()]
-                .copy_from_slice(piece);
+            fill(&mut self.blocks[index].get_or_insert_with(|| pool.take())[at..at + piece.len()], piece);
             (bytes, index, at) = (rest, index + 1, 0);
         }
     }
 
     /// The rest of the block from `offset` on, which is enough for most short records.
     #[inline]
-    fn run_mut(&mut self, offset: u64) -> &mut [u8] {
+    pub fn run_mut(&mut self, offset: u64) -> &mut [u8] {
         let (index, at) = self.locate(offset);
         self.blocks.get_mut(index).and_then(Option::as_mut).map_or(&mut [], |block| &mut block[at..])
     }
@@ -82,25 +87,32 @@ impl ByteQueue {
             return;
         }
         match self.run(offset).get(..to.len()) {
-            Some(bytes) => memory::copy(bytes, to),
+            Some(bytes) => copy(bytes, to),
             None => self.read_across(offset, to),
         }
     }
 
-    fn read_across(&self, offset: u64, mut to: &mut [MaybeUninit<u8>]) {
-        let (mut index, mut at) = self.locate(offset);
-        while !to.is_empty() {
-            let (piece, rest) = to.split_at_mut(to.len().min(BLOCK - at));
-            let block = self.blocks[index].as_ref().expect("only written bytes are read");
-            memory::copy(&block[at..at + piece.len()], piece);
-            (to, index, at) = (rest, index + 1, 0);
-        }
+    fn read_across(&self, offset: u64, to: &mut [MaybeUninit<u8>]) {
+        spread(self.pieces(offset, to.len()), to, copy);
+    }
+
+    /// Bytes that have been written, as they lie in the blocks.
+    #[inline]
+    pub fn pieces(&self, mut offset: u64, len: usize) -> impl Iterator<Item = &[u8]> {
+        let end = offset + len as u64;
+        std::iter::from_fn(move || {
+            let run = (offset < end).then(|| self.run(offset))?;
+            assert!(!run.is_empty(), "only written bytes are read");
+            let piece = &run[..run.len().min((end - offset) as usize)];
+            offset += piece.len() as u64;
+            Some(piece)
+        })
     }
 
     #[inline(always)]
     pub fn read_to_slice(&self, offset: u64, to: &mut [u8]) {
         // SAFETY: `read` writes only initialised bytes.
-        self.read(offset, unsafe { memory::as_target(to) });
+        self.read(offset, unsafe { as_target(to) });
     }
 
     /// Lets go of the bytes below `offset`. If that is `everything`, the last block goes too.

@@ -199,11 +199,6 @@ impl Sender {
         Data { number, behind, offset, ack_now }
     }
 
-    #[inline]
-    pub(super) fn copy(&self, offset: u64, to: &mut [u8]) {
-        self.queue.read_to_slice(offset, to);
-    }
-
     pub(super) fn sent(&mut self, range: Range<u64>, wire_len: usize, now: u64) {
         if !range.is_empty() {
             self.resend.trim(range.end);

@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::ptr::copy_nonoverlapping;
 
+use crate::sys::copy;
 use crate::sys::memory::{self, Mapping};
 use crate::sys::sync::AtomicU64;
 
@@ -71,6 +71,11 @@ impl Bytes {
         unsafe { copier(past_cache)(self.0.add(at), to.as_mut_ptr().cast(), to.len()) }
     }
 
+    #[inline]
+    pub fn prefetch(&self, at: usize) {
+        copy::prefetch(self.0.wrapping_add(at));
+    }
+
     pub fn populate(&self, at: usize, len: usize) {
         memory::populate(self.0.wrapping_add(at), len);
     }
@@ -78,5 +83,5 @@ impl Bytes {
 
 #[inline(always)]
 fn copier(past_cache: bool) -> unsafe fn(*const u8, *mut u8, usize) {
-    if past_cache { memory::copy_past_cache } else { copy_nonoverlapping }
+    if past_cache { copy::past_cache } else { copy::through_cache }
 }

@@ -42,14 +42,14 @@ impl Cursor {
     }
 
     /// The place in the ring `skip` bytes on.
-    #[inline]
+    #[inline(always)]
     fn ahead(&self, skip: usize) -> usize {
         assert!(skip <= self.capacity);
         let at = self.at + skip;
         if at >= self.capacity { at - self.capacity } else { at }
     }
 
-    #[inline]
+    #[inline(always)]
     fn header(&self, skip: u64) -> &AtomicU64 {
         // SAFETY: `ahead` is inside the ring, whose start and length are multiples of 8, as the mask makes this.
         unsafe { self.ring.word(self.ahead(skip as usize) & !7) }
@@ -57,7 +57,7 @@ impl Cursor {
 
     /// Where `len` bytes of payload from `offset` on lie: at the place as many as the count says, and the
     /// rest at the start of the ring.
-    #[inline]
+    #[inline(always)]
     fn payload(&self, offset: usize, len: usize) -> (usize, usize) {
         assert!(len <= self.capacity);
         let at = self.ahead(HEADER as usize + offset);
@@ -65,13 +65,13 @@ impl Cursor {
     }
 
     #[inline(always)]
-    fn write(&self, offset: usize, bytes: &[u8], past_cache: bool) {
+    fn write(&self, offset: usize, bytes: &[u8]) {
         let (place, first) = self.payload(offset, bytes.len());
         // SAFETY: `payload` keeps both pieces inside the ring.
         unsafe {
-            self.ring.write(place, &bytes[..first], past_cache);
+            self.ring.write(place, &bytes[..first], false);
             if first < bytes.len() {
-                self.ring.write(0, &bytes[first..], past_cache);
+                self.ring.write(0, &bytes[first..], false);
             }
         }
     }
@@ -88,7 +88,7 @@ impl Cursor {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, record: Record) {
         self.at = self.ahead(record.size() as usize);
         self.position += record.size();
@@ -115,7 +115,25 @@ impl Producer {
 
     #[inline(never)]
     fn write_long(&mut self, at: usize, bytes: &[u8]) {
-        self.strategy.run(bytes.len(), |past_cache| self.cursor.write(at, bytes, past_cache));
+        let Self { cursor, strategy, .. } = self;
+        let (place, first) = cursor.payload(at, bytes.len());
+        for (place, bytes) in [(place, &bytes[..first]), (0, &bytes[first..])] {
+            // SAFETY: `payload` keeps both parts inside the ring, and the strategy only cuts them up.
+            strategy.write(place, bytes, |place, piece, bypass| unsafe {
+                cursor.ring.write(place, piece, bypass)
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn clear_after(&mut self, record: Record) {
+        self.cursor.header(record.size()).store(0, Relaxed);
+    }
+
+    #[inline(always)]
+    fn mark(&mut self, record: Record) {
+        self.cursor.header(0).store(record.encode(), Release);
+        self.cursor.advance(record);
     }
 
     /// A fault for each page would slow one short message in 60, on each side.
@@ -143,7 +161,7 @@ impl Producer {
 }
 
 impl Sink for Producer {
-    #[inline]
+    #[inline(always)]
     fn check(&self) -> Result<()> {
         if self.cursor.link.is_healthy() {
             return Ok(());
@@ -157,12 +175,12 @@ impl Sink for Producer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn written(&self) -> u64 {
         self.cursor.position
     }
 
-    #[inline]
+    #[inline(always)]
     fn consumed(&mut self, afresh: bool) -> Result<u64> {
         if afresh {
             let consumed = self.cursor.link.peer_consumed();
@@ -174,20 +192,28 @@ impl Sink for Producer {
         Ok(self.consumed)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, at: usize, bytes: &[u8]) {
         if bytes.len() < LONG_COPY {
-            self.cursor.write(at, bytes, false);
+            self.cursor.write(at, bytes);
         } else {
             self.write_long(at, bytes);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn commit(&mut self, record: Record) {
-        self.cursor.header(record.size()).store(0, Relaxed);
-        self.cursor.header(0).store(record.encode(), Release);
-        self.cursor.advance(record);
+        self.clear_after(record);
+        self.mark(record);
+    }
+
+    /// The far end goes first, which leaves the reader less time to take back the line that it spins on.
+    #[inline(always)]
+    fn put(&mut self, message: &[u8]) {
+        let record = Record::Whole(message.len());
+        self.clear_after(record);
+        self.write(0, message);
+        self.mark(record);
     }
 }
 
@@ -203,27 +229,46 @@ impl Consumer {
     pub fn new(link: Arc<Link>) -> Self {
         Self { publish_at: link.geometry.lag, cursor: Cursor::new(link, false), vast_left: 0 }
     }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.cursor.header(0).load(Relaxed) == 0
+    }
+
+    /// `is_empty` for a reader that spins. A short record's second line is then fetched beside its first.
+    #[inline]
+    pub fn stays_empty(&self) -> bool {
+        self.cursor.ring.prefetch(self.cursor.ahead(64));
+        self.is_empty()
+    }
+
+    #[inline(never)]
+    fn read_vast(&self, to: &mut [MaybeUninit<u8>]) {
+        self.cursor.read(to, true);
+    }
 }
 
 impl Source for Consumer {
-    #[inline]
-    fn peek(&self, skip: u64) -> Result<Option<Record>> {
-        match self.cursor.header(skip).load(Acquire) {
-            0 => Ok(None),
-            header => Record::decode(header).map(Some),
-        }
+    #[inline(always)]
+    fn header(&self, skip: u64) -> Option<u64> {
+        Some(self.cursor.header(skip).load(Acquire)).filter(|&header| header != 0)
+    }
+
+    #[inline(always)]
+    fn reaches(&self, _end: u64) -> bool {
+        true
     }
 
     fn failure(&self) -> Option<Error> {
         self.cursor.link.failure()
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&self, to: &mut [MaybeUninit<u8>]) {
-        if self.vast_left == 0 { self.cursor.read(to, false) } else { self.cursor.read(to, true) }
+        if self.vast_left == 0 { self.cursor.read(to, false) } else { self.read_vast(to) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, record: Record) {
         self.cursor.advance(record);
         self.vast_left = match record {

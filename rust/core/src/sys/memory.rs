@@ -102,68 +102,8 @@ pub fn prefer_huge_pages(buffer: &mut [MaybeUninit<u8>]) {
     }
 }
 
-#[inline]
-pub fn copy(from: &[u8], to: &mut [MaybeUninit<u8>]) {
-    assert_eq!(from.len(), to.len());
-    // SAFETY: the lengths are equal, and an exclusive slice overlaps no other.
-    unsafe { std::ptr::copy_nonoverlapping(from.as_ptr(), to.as_mut_ptr().cast(), from.len()) };
-}
-
-/// Copies without bringing the destination into the cache, where the processor can.
-///
-/// # Safety
-/// As for `copy_nonoverlapping`.
-pub unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: every access lies within `len`, and the streaming stores are aligned. The fence orders them
-    // before any later store, as Rust's memory model requires.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-        let head = to.align_offset(64).min(len);
-        let end = head + (len - head) / 64 * 64;
-        std::ptr::copy_nonoverlapping(from, to, head);
-        for line in (head..end).step_by(64) {
-            let (from, to) = (from.add(line).cast::<__m128i>(), to.add(line).cast::<__m128i>());
-            let parts = [0, 1, 2, 3].map(|part| _mm_loadu_si128(from.add(part)));
-            (0..4).for_each(|part| _mm_stream_si128(to.add(part), parts[part]));
-        }
-        std::ptr::copy_nonoverlapping(from.add(end), to.add(end), len - end);
-        _mm_sfence();
-    }
-    // SAFETY: the caller's word.
-    #[cfg(not(target_arch = "x86_64"))]
-    unsafe {
-        std::ptr::copy_nonoverlapping(from, to, len)
-    }
-}
-
 /// Commits the pages of a range in one go. A kernel that cannot leaves them to fault one by one.
 pub fn populate(start: *mut u8, len: usize) {
     // SAFETY: the advice changes no content, and fails on what is not mapped.
     unsafe { libc::madvise(start.cast(), len, libc::MADV_POPULATE_WRITE) };
-}
-
-/// Views initialised bytes as a place to copy to.
-///
-/// # Safety
-/// The caller writes only initialised bytes through the result.
-#[inline]
-pub unsafe fn as_target(bytes: &mut [u8]) -> &mut [MaybeUninit<u8>] {
-    // SAFETY: the two types have one layout.
-    unsafe { std::slice::from_raw_parts_mut(bytes.as_mut_ptr().cast(), bytes.len()) }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_copy_past_the_cache_is_exact_at_any_alignment() {
-        let from: Vec<u8> = (1..=255).cycle().take(400).collect();
-        for (skip, len) in (0..70).flat_map(|skip| (0..200).map(move |len| (skip, len))) {
-            let (mut to, mut expected) = ([0; 400], [0; 400]);
-            expected[skip..skip + len].copy_from_slice(&from[3..3 + len]);
-            // SAFETY: both ranges lie inside their arrays.
-            unsafe { super::copy_past_cache(from[3..].as_ptr(), to[skip..].as_mut_ptr(), len) };
-            assert_eq!(to, expected);
-        }
-    }
 }

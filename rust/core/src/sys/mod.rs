@@ -1,6 +1,7 @@
 //! Thin, safe faces of the Linux calls that the rest of the crate needs.
 #![allow(unsafe_code)]
 
+pub mod copy;
 pub mod event;
 pub mod fd;
 pub mod fork;

@@ -12,7 +12,7 @@ use burstwire_core::device::{Address, Device};
 use burstwire_core::endpoint::{Config, Endpoint};
 use burstwire_core::engine::PeerPath;
 use burstwire_core::shm::Host;
-use burstwire_core::sys::memory;
+use burstwire_core::sys::copy;
 use burstwire_core::sys::time::{Clock, MICROSECOND, MILLISECOND, SECOND};
 use burstwire_core::wait::{Deadline, Wait};
 use burstwire_core::{Error, PART, Result};
@@ -180,7 +180,7 @@ impl End {
         assert!(size as u64 <= TERMS.max_message_size);
         let mut buffer = vec![0; size.min(LONGEST)];
         // SAFETY: a receive writes only initialised bytes.
-        let place = unsafe { memory::as_target(&mut buffer) };
+        let place = unsafe { copy::as_target(&mut buffer) };
         let len = without_waiting(|wait| self.connection.receive(place, false, wait))?;
         buffer.truncate(len.expect("any size will do"));
         Ok(buffer)

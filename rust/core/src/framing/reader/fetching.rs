@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use super::{Reader, Receiving};
 use crate::framing::{Fetch, Fetched, HEADER, Offer, Record, Source};
-use crate::sys::memory;
+use crate::sys::copy;
 use crate::{Error, Result};
 
 /// Stopping a fetch costs its queue pair. So after a receive has given up half-way, this many long messages
@@ -59,7 +59,7 @@ impl Reader {
             }
             let mut payload = [0; Offer::PAYLOAD];
             // SAFETY: `read` writes only initialised bytes.
-            source.read(unsafe { memory::as_target(&mut payload) });
+            source.read(unsafe { copy::as_target(&mut payload) });
             offers.open.get_or_insert(Offer::parse(len, payload));
         }
         if source.peek(end)?.is_none() {

@@ -11,7 +11,7 @@ use super::region::Region;
 use super::{Consumer, Host, Interest, Link, Producer, State};
 use crate::framing::{Geometry, Reader, Receiving, Sending, Writer};
 use crate::signal::{Observer, Signal};
-use crate::sys::memory;
+use crate::sys::copy;
 use crate::sys::sync::AtomicBool;
 use crate::sys::time::NEVER;
 use crate::wait::{Deadline, Step, Wait, Waitable};
@@ -90,7 +90,7 @@ impl Receiver {
     fn receive(&mut self) -> Result<Vec<u8>> {
         let (Self(link, reader, ring), mut state, mut buffer) = (self, Receiving::default(), [0; 16]);
         // SAFETY: a receive writes only initialised bytes.
-        let to = unsafe { memory::as_target(&mut buffer) };
+        let to = unsafe { copy::as_target(&mut buffer) };
         let len = until(&Waiting(link, Interest::Data), || reader.step(ring, &mut state, to, false))?;
         Ok(buffer[..len.unwrap()].to_vec())
     }

@@ -65,6 +65,8 @@ impl Bytes {
         unsafe { &*self.cell(at) }
     }
 
+    pub fn prefetch(&self, _at: usize) {}
+
     pub fn populate(&self, _at: usize, _len: usize) {}
 
     pub unsafe fn write(&self, at: usize, bytes: &[u8], _past_cache: bool) {
