@@ -3,6 +3,7 @@
 On an RDMA fabric, `ib://[LID@]GID:QPN[/service]` names a UD queue pair and needs no IP network.
 """
 
+import functools
 import re
 import socket
 from typing import NamedTuple
@@ -52,6 +53,7 @@ def parse(text: str) -> Address:
         raise ConfigError(f"bad address {text!r}: {error}") from None
 
 
+@functools.lru_cache(64)
 def _parse(text: str) -> Address:
     scheme, has_scheme, rest = text.partition("://")
     if has_scheme:

@@ -57,19 +57,18 @@ class Cookies:
         return stamp + hashlib.blake2s(stamp + address.encode(), key=self._key, digest_size=16).digest()
 
 
-def _prove(secret: bytes | None, role: bytes, *parts: bytes) -> bytes:
-    if secret is None:
-        return b""
-    text = role + b"".join(len(part).to_bytes(2, "little") + part for part in parts)
+def _prove(secret: bytes, role: bytes, first: bytes, second: bytes) -> bytes:
+    text = role + len(first).to_bytes(2, "little") + first + len(second).to_bytes(2, "little") + second
     return hmac.new(secret, text, "sha256").digest()  # `hmac.digest` would release the GIL.
 
 
-def prove_request(secret: bytes | None, request: Message, cookie: bytes) -> bytes:
-    return _prove(secret, b"burstwire client", request.transcript(), cookie)
+def prove_request(secret: bytes | None, request: bytes, cookie: bytes) -> bytes:
+    """This and `prove_reply` take the messages' transcripts."""
+    return _prove(secret, b"burstwire client", request, cookie) if secret else b""
 
 
-def prove_reply(secret: bytes | None, request: Message, reply: Message) -> bytes:
-    return _prove(secret, b"burstwire listener", request.transcript(), reply.transcript())
+def prove_reply(secret: bytes | None, request: bytes, reply: bytes) -> bytes:
+    return _prove(secret, b"burstwire listener", request, reply) if secret else b""
 
 
 def fault(message: Message, expected: bytes, sender: str, checker: str) -> str | None:

@@ -6,7 +6,7 @@ import os
 from burstwire import _core
 from burstwire.cm import auth
 from burstwire.cm.fabric import Port
-from burstwire.cm.messages import Field, Kind, Message, Reason
+from burstwire.cm.messages import Field, Kind, Message, Reason, signed
 from burstwire.cm.session import Handshake, Outcome, Session, Station
 from burstwire.errors import AuthError, Error, Rejected, Unreachable
 
@@ -63,13 +63,12 @@ def locate(station: Station, session: Session, now: float) -> bool:
 
 
 def request(station: Station, handshake: Handshake) -> bytes:
-    message = handshake.message
-    if handshake.cookie:
-        proof = auth.prove_request(station.secret, message, handshake.cookie)
-        message = message._replace(
-            fields=message.fields | {Field.COOKIE: handshake.cookie, Field.PROOF: proof}
-        )
-    return message.pack()
+    transcript = handshake.transcript = handshake.message.transcript()
+    if not handshake.cookie:
+        return transcript
+    return signed(
+        transcript, auth.prove_request(station.secret, transcript, handshake.cookie), handshake.cookie
+    )
 
 
 def _same_place(dialled: _core.Route, source: _core.Route) -> bool:
@@ -97,7 +96,7 @@ def take_challenge(station: Station, session: Session, source: _core.Route, mess
 def take_reply(station: Station, session: Session, reply: Message, now: float) -> Error | None:
     """Sets the connection up, or returns why that cannot be done."""
     handshake, theirs = session.pending, reply.terms()
-    expected = auth.prove_reply(station.secret, handshake.message, reply)
+    expected = auth.prove_reply(station.secret, handshake.transcript, reply.transcript())
     if fault := auth.fault(reply, expected, "listener", "client"):
         station.counters["auth_failures"] += 1
         return AuthError(f"cannot connect to {handshake.dialled}: {fault}")

@@ -19,6 +19,8 @@ class Driver:
         self._clock = clock
         self._commands: deque[Command] = deque()
         self._stopping = False
+        #: Whether the last round had work. More is then likely to follow, and worth polling for.
+        self._lively = False
         self._thread: threading.Thread | None = None
         #: Called after each round with the time. Returns when it wants to be called again, if ever.
         self.after_round: Callable[[float], float | None] | None = None
@@ -45,7 +47,9 @@ class Driver:
 
     def run_round(self, ticket: int, timeout: float | None) -> float | None:
         """Handles what has come, waiting at most `timeout` for it. Returns when the next timer is due."""
-        for event in self._core.next_events(ticket, timeout):
+        events = self._core.next_events(ticket, timeout, self._lively)
+        self._lively = bool(events or self._commands)
+        for event in events:
             self._manager.handle(event, self._clock())
         while self._commands:
             self._commands.popleft()(self._clock())

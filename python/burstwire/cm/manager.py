@@ -218,15 +218,16 @@ class Manager:
             self.station.counters["requests_refused"] += 1
             return answer(Kind.REJ, rejection(Reason.NO_LISTENER, "that endpoint is bound to loopback"))
         terms = request.terms()
-        if "verbs" in request.text(Field.PATHS).split(",") and self.station.fabric:
+        if self.station.fabric and "verbs" in request.text(Field.PATHS).split(","):
             Port.of(request)  # It must raise before anything is remembered.
         if known := self._requests.get((terms.endpoint_id, request.from_id)):
             return self._feed(known, Input.REQ)
         if not self._cookies.is_good(request.get(Field.COOKIE), str(route), self._now):
             self.station.counters["challenges"] += 1
             return answer(Kind.CHALLENGE, {Field.COOKIE: self._cookies.make(str(route), self._now)})
+        transcript = request.transcript()
         try:
-            server.authenticate(self.station, request)
+            server.authenticate(self.station, request, transcript)
         except server.Refusal as refusal:
             _log.info("refused %s: %s", route, refusal.text)
             return answer(Kind.REJ, rejection(refusal.reason, refusal.text))
@@ -236,7 +237,9 @@ class Manager:
         session = Session(self._new_id(), route, request.from_id, terms.endpoint_id)
         self._requests[session.peer_id, session.remote_id] = session
         try:
-            session.handshake = server.admit(self.station, session, self._service(terms.service), request)
+            session.handshake = server.admit(
+                self.station, session, self._service(terms.service), request, transcript
+            )
         except server.Refusal as refusal:
             self.station.counters["requests_refused"] += 1
             session.fields = rejection(refusal.reason, refusal.text)
@@ -390,7 +393,7 @@ class Manager:
             for route in session.pending.routes:
                 core.send_control(route, request)
         elif action is Action.SEND_REP:
-            core.send_control(session.route, session.pending.message.pack())
+            core.send_control(session.route, session.pending.reply)
         elif action is Action.DISCONNECT:
             core.disconnected(session.id)
         elif action is Action.ESTABLISH:

@@ -1,5 +1,6 @@
 """The messages of the handshake, little-endian. `docs/wire.md` describes them."""
 
+import functools
 import struct
 from enum import IntEnum
 from typing import NamedTuple
@@ -13,6 +14,7 @@ LEAST_MTU = 256
 
 _HEADER = struct.Struct("<BBBQQ")
 _FIELD = struct.Struct("<BH")
+_FIELD_SIZE = _FIELD.size
 _TERMS = struct.Struct("<QIQQIH")
 
 
@@ -32,6 +34,9 @@ class Kind(IntEnum):
     ECHO = 9
     RC_REQ = 10
     RC_REP = 11
+
+
+_KINDS = {kind.value: kind for kind in Kind}
 
 
 class Field(IntEnum):
@@ -81,6 +86,16 @@ class Terms(NamedTuple):
         return _TERMS.pack(*self)
 
 
+@functools.lru_cache(64)
+def _read_terms(value: bytes) -> Terms:
+    if len(value) < _TERMS.size:
+        raise Malformed("the limits are missing")
+    terms = Terms(*_TERMS.unpack_from(value))
+    if terms.window < LEAST_WINDOW or terms.mtu < LEAST_MTU or terms.max_message_size < 1:
+        raise Malformed("a limit is below its minimum")
+    return terms
+
+
 class Message(NamedTuple):
     kind: Kind
     #: The connection's id at the receiver, or 0 if that is not known, and at the sender.
@@ -89,58 +104,68 @@ class Message(NamedTuple):
     fields: dict[int, bytes]
     versions: tuple[int, int] = VERSIONS
 
-    def pack(self) -> bytes:
-        fields = (_FIELD.pack(tag, len(value)) + value for tag, value in sorted(self.fields.items()))
-        return _HEADER.pack(self.kind, *self.versions, self.to_id, self.from_id) + b"".join(fields)
+    def pack(self, below_tag: int = 256) -> bytes:
+        kind, to_id, from_id, fields, (oldest, newest) = self
+        data = _HEADER.pack(kind, oldest, newest, to_id, from_id)
+        for tag in sorted(fields):
+            if tag < below_tag:
+                data += _FIELD.pack(tag, len(fields[tag])) + fields[tag]
+        return data
 
     def transcript(self) -> bytes:
         """What a proof covers: everything, known to us or not, but the cookie and the proof."""
-        fields = {tag: value for tag, value in self.fields.items() if tag < Field.COOKIE}
-        return self._replace(fields=fields).pack()
+        return self.pack(Field.COOKIE)
 
     def get(self, field: Field) -> bytes:
         return self.fields.get(field, b"")
 
     def text(self, field: Field) -> str:
-        """A peer's words, made safe for a log or a terminal."""
-        text = self.get(field).decode(errors="replace")
-        return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)
+        return printable(self.get(field))
 
     def terms(self) -> Terms:
-        value = self.get(Field.TERMS)
-        if len(value) < _TERMS.size:
-            raise Malformed("the limits are missing")
-        terms = Terms(*_TERMS.unpack_from(value))
-        if terms.window < LEAST_WINDOW or terms.mtu < LEAST_MTU or terms.max_message_size < 1:
-            raise Malformed("a limit is below its minimum")
         if len(self.get(Field.PRIVATE_DATA)) > MAX_PRIVATE_DATA:
             raise Malformed("the private data is too long")
-        return terms
+        return _read_terms(self.get(Field.TERMS))
 
     def shares_version(self) -> bool:
         return max(self.versions[0], VERSIONS[0]) <= min(self.versions[1], VERSIONS[1])
+
+
+def signed(transcript: bytes, proof: bytes, cookie: bytes = b"") -> bytes:
+    """The whole message that has this transcript."""
+    if cookie:
+        transcript += _FIELD.pack(Field.COOKIE, len(cookie)) + cookie
+    return transcript + _FIELD.pack(Field.PROOF, len(proof)) + proof
+
+
+def printable(words: bytes) -> str:
+    """A peer's words, made safe for a log or a terminal."""
+    text = words.decode(errors="replace")
+    return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)
 
 
 def parse_header(data: bytes) -> Message:
     """Also reads the start of a message that an error quotes."""
     try:
         kind, oldest, newest, to_id, from_id = _HEADER.unpack_from(data)
-        return Message(Kind(kind), to_id, from_id, {}, (oldest, newest))
-    except (struct.error, ValueError) as error:
-        raise Malformed(str(error)) from None
+        return Message(_KINDS[kind], to_id, from_id, {}, (oldest, newest))
+    except (struct.error, KeyError):
+        raise Malformed("the header is cut short, or its kind is unknown") from None
 
 
 def parse(data: bytes) -> Message:
-    message, at, last_tag = parse_header(data), _HEADER.size, -1
-    while at < len(data):
-        if at + _FIELD.size > len(data):
+    message = parse_header(data)
+    fields, at, end, last_tag = message.fields, _HEADER.size, len(data), -1
+    while at < end:
+        start = at + _FIELD_SIZE
+        if start > end:
             raise Malformed("a field is cut short")
         tag, length = _FIELD.unpack_from(data, at)
-        at += _FIELD.size + length
+        at = start + length
         # One order, and no repeats: a message has a single encoding, so its transcript can be rebuilt.
-        if at > len(data) or tag <= last_tag:
+        if at > end or tag <= last_tag:
             raise Malformed("a field is cut short or out of order")
-        message.fields[tag], last_tag = data[at - length : at], tag
+        fields[tag], last_tag = data[start:at], tag
     return message
 
 

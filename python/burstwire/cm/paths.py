@@ -1,16 +1,20 @@
 """Which transports two endpoints have in common, and how large their datagrams may be."""
 
+import functools
 import hashlib
 import os
+import time
 from typing import NamedTuple
 
 from burstwire import _core, mtu
-from burstwire.cm.messages import Field, Message, clip
+from burstwire.cm.messages import Field, Message, clip, printable
 
 #: Best first.
 TRANSPORTS = ("shm", "verbs", "udp")
 
 _USUAL_LINK_MTU = 1500
+#: Asking the kernel takes a socket, so a run of handshakes shares the answer for this many seconds.
+_LINK_MTU_LIFE = 0.01
 
 
 class Path(NamedTuple):
@@ -19,7 +23,7 @@ class Path(NamedTuple):
     route: _core.Route
     endpoint_id: int
     initial_mtu: int
-    mtu_ladder: list[int]
+    mtu_ladder: tuple[int, ...]
 
 
 class Choice(NamedTuple):
@@ -29,35 +33,48 @@ class Choice(NamedTuple):
     passed_over: tuple[tuple[str, str], ...] = ()
 
     def without(self, transport: str, why: str) -> "Choice":
-        if transport not in self.usable:
-            return self
-        usable = tuple(other for other in self.usable if other != transport)
-        return Choice(usable, (*self.passed_over, (transport, why)))
+        return _without(self, transport, why) if transport in self.usable else self
 
     def over(self, route: _core.Route) -> "Choice":
         return self.without("udp", "the address is on the fabric") if route.is_ib else self
 
     def shared_with(self, message: Message, peer: str) -> "Choice":
-        offered = message.text(Field.PATHS).split(",")
-        reasons = dict(line.partition(": ")[::2] for line in message.text(Field.PASSED_OVER).splitlines())
-        choice = self
-        for transport in self.usable:
-            if transport not in offered:
-                choice = choice.without(
-                    transport, f"at the {peer}, {reasons.get(transport, 'it is not offered')}"
-                )
-        return choice
+        return _shared(self, message.get(Field.PATHS), message.get(Field.PASSED_OVER), peer)
 
     def fields(self, with_reasons: bool) -> dict[int, bytes]:
-        fields: dict[int, bytes] = {Field.PATHS: ",".join(self.usable).encode()}
-        if with_reasons:
-            fields[Field.PASSED_OVER] = clip(
-                "\n".join(f"{name}: {why[:120]}" for name, why in self.passed_over)
-            )
-        return fields
+        return _fields(self, with_reasons).copy()
 
     def explain(self) -> str:
         return "; ".join(f"{transport}: {why}" for transport, why in self.passed_over)
+
+
+# Handshakes mostly come in runs that are alike, so what follows from their content is cached.
+@functools.lru_cache(64)
+def _without(choice: Choice, transport: str, why: str) -> Choice:
+    usable = tuple(other for other in choice.usable if other != transport)
+    return Choice(usable, (*choice.passed_over, (transport, why)))
+
+
+@functools.lru_cache(64)
+def _shared(choice: Choice, paths: bytes, passed_over: bytes, peer: str) -> Choice:
+    offered = printable(paths).split(",")
+    reasons = dict(line.partition(": ")[::2] for line in printable(passed_over).splitlines())
+    for transport in choice.usable:
+        if transport not in offered:
+            choice = choice.without(
+                transport, f"at the {peer}, {reasons.get(transport, 'it is not offered')}"
+            )
+    return choice
+
+
+@functools.lru_cache(64)
+def _fields(choice: Choice, with_reasons: bool) -> dict[int, bytes]:
+    fields: dict[int, bytes] = {Field.PATHS: ",".join(choice.usable).encode()}
+    if with_reasons:
+        fields[Field.PASSED_OVER] = clip(
+            "\n".join(f"{name}: {why[:120]}" for name, why in choice.passed_over)
+        )
+    return fields
 
 
 def host_identity() -> bytes:
@@ -73,12 +90,19 @@ def network_namespace() -> int:
     return os.stat("/proc/thread-self/ns/net").st_ino
 
 
-def udp_limit(configured: int, route: _core.Route) -> int:
-    """The largest datagram that the first link towards a peer takes. Nothing is sent."""
+def udp_limit(configured: int, route: _core.Route, endpoint_id: int) -> int:
+    """The largest datagram that an endpoint's first link towards a peer takes. Nothing is sent."""
+    return _udp_limit(configured, route, endpoint_id, time.monotonic() // _LINK_MTU_LIFE)
+
+
+@functools.lru_cache(64)
+def _udp_limit(configured: int, route: _core.Route, _endpoint_id: int, _moment: float) -> int:
+    """Endpoints may be in different network namespaces, so each has its own answers."""
     link_mtu, ipv6 = route.link_mtu() or _USUAL_LINK_MTU, ":" in route.socket_address[0]
     # On a link below our minimum nothing larger than a handshake crosses, and the connection says so.
     return mtu.udp_limit(configured, max(link_mtu, mtu.MINIMUM + 48), ipv6)
 
 
+@functools.lru_cache(64)
 def path_to(route: _core.Route, endpoint_id: int, limit: int) -> Path:
-    return Path(route, endpoint_id, mtu.initial(limit), mtu.probe_sizes(limit, route.is_ib))
+    return Path(route, endpoint_id, mtu.initial(limit), tuple(mtu.probe_sizes(limit, route.is_ib)))

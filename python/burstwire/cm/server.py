@@ -3,7 +3,7 @@
 from burstwire import _core, _log
 from burstwire.cm import auth
 from burstwire.cm.fabric import Port
-from burstwire.cm.messages import MAX_PRIVATE_DATA, Field, Kind, Message, Reason
+from burstwire.cm.messages import MAX_PRIVATE_DATA, Field, Kind, Message, Reason, signed
 from burstwire.cm.session import Handshake, Request, Service, Session, Station
 from burstwire.errors import ConfigError, Rejected
 
@@ -23,8 +23,8 @@ def check_private_data(data: object, name: str) -> bytes:
     return value
 
 
-def authenticate(station: Station, request: Message) -> None:
-    expected = auth.prove_request(station.secret, request, request.get(Field.COOKIE))
+def authenticate(station: Station, request: Message, transcript: bytes) -> None:
+    expected = auth.prove_request(station.secret, transcript, request.get(Field.COOKIE))
     if fault := auth.fault(request, expected, "client", "listener"):
         station.counters["auth_failures"] += 1
         raise Refusal(Reason.AUTH, fault)
@@ -43,7 +43,9 @@ def _ask(service: Service, request: Request) -> bytes:
         raise Refusal(Reason.USER, "its on_request failed") from None
 
 
-def admit(station: Station, session: Session, service: Service, request: Message) -> Handshake:
+def admit(
+    station: Station, session: Session, service: Service, request: Message, transcript: bytes
+) -> Handshake:
     """Sets up every path that the client may choose, and makes the reply. Raises `Refusal`."""
     theirs, private_data = request.terms(), request.get(Field.PRIVATE_DATA)
     choice = station.choice().over(session.route).shared_with(request, "client")
@@ -70,9 +72,9 @@ def admit(station: Station, session: Session, service: Service, request: Message
     if session.far and station.fabric:
         fields |= station.fabric.field(None)
     reply = Message(Kind.REP, session.remote_id, session.id, fields)
-    reply.fields[Field.PROOF] = auth.prove_reply(station.secret, request, reply)
     handshake = Handshake(service.reserve(), reply, choice, limits)
-    handshake.private_data = private_data
+    handshake.private_data, unsigned = private_data, reply.transcript()
+    handshake.reply = signed(unsigned, auth.prove_reply(station.secret, transcript, unsigned))
     return handshake
 
 

@@ -74,7 +74,7 @@ class Station(NamedTuple):
         if self.fabric and route.is_ib:
             mtu = self.fabric.port.mtu
         else:
-            mtu = limits.mtu if self.simulated else paths.udp_limit(limits.mtu, route)
+            mtu = limits.mtu if self.simulated else paths.udp_limit(limits.mtu, route, self.endpoint_id)
         return Terms(self.endpoint_id, 0, limits.window, limits.max_message_size, mtu, service)
 
     def agree(self, ours: Terms, theirs: Terms) -> Limits:
@@ -109,6 +109,10 @@ class Handshake:
         self.outcome = outcome
         #: Our REQ or REP.
         self.message = message
+        #: A client's: of the REQ that it sent last.
+        self.transcript = b""
+        #: A listener's: its REP as it is sent.
+        self.reply = b""
         self.choice = choice
         self.limits = limits
         self.private_data = b""

@@ -157,12 +157,19 @@ impl Endpoint {
         self.core(py).map(|core| core.wake())
     }
 
-    fn next_events(&self, py: Python<'_>, ticket: u32, timeout: Option<f64>) -> PyResult<Vec<Py<PyAny>>> {
+    #[pyo3(signature = (ticket, timeout, poll = false))]
+    fn next_events(
+        &self,
+        py: Python<'_>,
+        ticket: u32,
+        timeout: Option<f64>,
+        poll: bool,
+    ) -> PyResult<Vec<Py<PyAny>>> {
         let core = self.core(py)?;
-        let (mut events, mut lanes) = (core.next_events(ticket, 0), core.take_lane_requests());
+        let (mut events, mut lanes) = (core.take_events(), core.take_lane_requests());
         if events.is_empty() && lanes.is_empty() && timeout.is_none_or(|seconds| seconds > 0.0) {
-            events = py.detach(|| core.next_events(ticket, timeout.map_or(NEVER, nanoseconds)));
-            lanes = core.take_lane_requests();
+            py.detach(|| core.await_events(ticket, timeout.map_or(NEVER, nanoseconds), poll));
+            (events, lanes) = (core.take_events(), core.take_lane_requests());
         }
         let lanes = lanes.into_iter().map(|id| ("wants_lane", id).into_py_any(py));
         events.into_iter().map(|event| event_tuple(py, event)).chain(lanes).collect()

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 
@@ -13,10 +15,13 @@ use crate::engine::{Engine, Event, PeerPath};
 use crate::progress::Hub;
 use crate::shm::{Host, Link};
 use crate::signal::Signal;
-use crate::sys::time::Clock;
+use crate::sys::time::{Clock, now};
 use crate::sys::{self, lock};
-use crate::wait::{Step, Wait, Waitable};
+use crate::wait::{Step, Wait, Waitable, is_worth_spinning, spin_once};
 use crate::{Error, Result};
+
+/// The peer's half of a handshake runs in Python, so its answer is polled for this many `spin_time`s.
+const HANDSHAKE_SPINS: u64 = 4;
 
 pub struct Config {
     /// Random, so that a peer can tell this endpoint from a later one at the same address.
@@ -36,6 +41,8 @@ pub struct Endpoint {
     /// Connections that have asked for an RC queue pair.
     lane_requests: Mutex<Vec<u64>>,
     events: Arc<Signal>,
+    /// The waits for events since polling last paid.
+    futile_polls: AtomicU32,
     thread: Mutex<Option<JoinHandle<()>>>,
     connections: Mutex<BTreeMap<u64, Weak<Connection>>>,
 }
@@ -72,6 +79,7 @@ impl Endpoint {
             fabric: fabric.into(),
             lane_requests: Mutex::default(),
             events,
+            futile_polls: 0.into(),
             thread: thread.into(),
             connections: Mutex::default(),
         }))
@@ -105,20 +113,43 @@ impl Endpoint {
         self.hub.change(|engine, _| engine.send_control(to, message));
     }
 
-    /// Waits for events, or for `wake`. Either may leave the result empty.
-    pub fn next_events(&self, ticket: u32, timeout_ns: u64) -> Vec<Event> {
-        let take = || self.hub.inspect(|engine, _| engine.take_events());
-        let events = take();
-        if !events.is_empty() || timeout_ns == 0 {
-            return events;
-        }
-        self.events.sleep(ticket, timeout_ns);
-        take()
+    pub fn take_events(&self) -> Vec<Event> {
+        self.hub.inspect(|engine, _| engine.take_events())
     }
 
-    /// Taken before deciding how long `next_events` may wait, so that no `wake` after it is missed.
+    /// Taken before `take_events`, so that `await_events` misses nothing that comes after it.
     pub fn ticket(&self) -> u32 {
-        self.events.arm()
+        self.events.count()
+    }
+
+    /// Waits for an event, or for `wake`. With `poll` it first drives the devices for a while, which saves
+    /// waking two threads for the next message of a handshake.
+    pub fn await_events(&self, ticket: u32, timeout_ns: u64, poll: bool) {
+        let started = now();
+        let longest = (HANDSHAKE_SPINS * self.hub.spin_time).min(timeout_ns);
+        if poll && longest > 0 && self.poll_for_events(ticket, started, longest) {
+            return;
+        }
+        self.hub.stop_managing();
+        let armed = self.events.arm();
+        if self.ticket() == ticket {
+            self.events.sleep(armed, timeout_ns.saturating_sub(now() - started));
+        }
+    }
+
+    fn poll_for_events(&self, ticket: u32, started: u64, longest: u64) -> bool {
+        if !is_worth_spinning(self.futile_polls.fetch_add(1, Relaxed)) {
+            return false;
+        }
+        while self.ticket() == ticket {
+            let now = now();
+            if now - started >= longest || !spin_once(now, u64::MAX) {
+                return false;
+            }
+            self.hub.manage();
+        }
+        self.futile_polls.store(0, Relaxed);
+        true
     }
 
     pub fn wake(&self) {

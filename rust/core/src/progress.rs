@@ -18,6 +18,8 @@ use crate::{Error, Result};
 const LEASE: u64 = 300 * MICROSECOND;
 /// While messages are held, or other threads depend on the polling.
 const SHORT_LEASE: u64 = 100 * MICROSECOND;
+/// The connection manager's, which must outlast its work in Python between two polls.
+const MANAGER_LEASE: u64 = 1000 * MICROSECOND;
 const RENEW_BEFORE: u64 = 30 * MICROSECOND;
 /// A caller that polls twice within this time is polling in earnest.
 const EARNEST: u64 = 50 * MICROSECOND;
@@ -35,17 +37,21 @@ struct State {
     last_renewal: u64,
     /// Callers that are asleep until somebody polls for them.
     parked: usize,
+    /// The connection manager holds the lease, whoever else comes and goes.
+    managed: bool,
 }
 
 struct Alarm {
     epoll: std::sync::Arc<Epoll>,
     timer: Timer,
     at: u64,
+    /// It has been set to end the thread, which a caller that is still polling must not undo.
+    is_final: bool,
 }
 
 impl Alarm {
     fn set(&mut self, at: u64) {
-        if std::mem::replace(&mut self.at, at) != at {
+        if !self.is_final && std::mem::replace(&mut self.at, at) != at {
             self.timer.set(at);
         }
     }
@@ -68,6 +74,9 @@ impl State {
         if !self.leased {
             self.watch_devices(false);
         }
+        if self.managed && !short {
+            return;
+        }
         let until = now + if short || self.parked > 0 { SHORT_LEASE } else { LEASE };
         // The caller will probably be away for as long as it was last time.
         let away = now.saturating_sub(std::mem::replace(&mut self.last_renewal, now));
@@ -86,6 +95,7 @@ impl State {
 
     /// Leaves the devices to the thread.
     fn hand_over(&mut self, now: u64) {
+        self.managed = false;
         if self.leased {
             self.watch_devices(true);
         }
@@ -94,6 +104,13 @@ impl State {
         let next = if self.engine.poll(now) { now } else { self.engine.deadline(now) };
         if let Some(alarm) = &mut self.alarm {
             alarm.set(next.min(if self.leased { now + LEASE } else { NEVER }));
+        }
+    }
+
+    fn end_lease(&mut self, clock: &Clock) {
+        self.last_poll = 0;
+        if self.leased {
+            self.hand_over(clock.now());
         }
     }
 
@@ -161,10 +178,17 @@ impl Hub {
                 .filter_map(|port| port.descriptor)
                 .chain([timer.raw()])
                 .try_for_each(|fd| epoll.add(fd))?;
-            alarm = Some(Alarm { epoll: epoll.into(), timer, at: NEVER });
+            alarm = Some(Alarm { epoll: epoll.into(), timer, at: NEVER, is_final: false });
         }
-        let state =
-            Mutex::new(State { engine, alarm, leased: false, last_poll: 0, last_renewal: 0, parked: 0 });
+        let state = Mutex::new(State {
+            engine,
+            alarm,
+            leased: false,
+            last_poll: 0,
+            last_renewal: 0,
+            parked: 0,
+            managed: false,
+        });
         Ok(Self { state, contenders: AtomicUsize::new(0), clock, spin_time })
     }
 
@@ -222,6 +246,7 @@ impl Hub {
         state.leased = true;
         if let Some(alarm) = &mut state.alarm {
             alarm.set(0);
+            alarm.is_final = true;
         }
     }
 
@@ -277,13 +302,69 @@ impl Hub {
     pub fn park(&self) {
         let mut state = self.lock();
         state.parked += 1;
-        state.last_poll = 0;
-        if state.leased {
-            state.hand_over(self.clock.now());
+        if !state.managed {
+            state.end_lease(&self.clock);
+        }
+    }
+
+    /// One round of polling by the connection manager, whose lease lasts until `stop_managing`.
+    pub fn manage(&self) {
+        let (mut state, now) = (self.lock_last(), self.clock.now());
+        if !state.leased {
+            state.watch_devices(false);
+        }
+        state.managed = true;
+        state.engine.end_burst();
+        if let Some(alarm) = &mut state.alarm
+            && !(now + MANAGER_LEASE / 3..=now + MANAGER_LEASE).contains(&alarm.at)
+        {
+            alarm.set(now + MANAGER_LEASE);
+        }
+        state.engine.poll(now);
+    }
+
+    pub fn stop_managing(&self) {
+        let mut state = self.lock();
+        if state.managed {
+            state.end_lease(&self.clock);
         }
     }
 
     pub fn unpark(&self) {
         self.lock().parked -= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::time::SECOND;
+
+    fn hub() -> Hub {
+        Hub::new(Engine::new(1, Vec::new(), SECOND), Clock::Real, 0).unwrap()
+    }
+
+    #[test]
+    fn a_late_caller_does_not_put_off_the_threads_end() {
+        for late in [Hub::park, Hub::drive, Hub::manage] {
+            let hub = hub();
+            hub.stop();
+            late(&hub);
+            hub.stop_managing();
+            assert_eq!(hub.lock().alarm.as_ref().unwrap().at, 0);
+        }
+    }
+
+    #[test]
+    fn the_managers_lease_outlasts_a_caller_and_always_has_an_end() {
+        let hub = hub();
+        hub.manage();
+        hub.drive();
+        hub.park();
+        let state = hub.lock();
+        assert!(state.leased && state.alarm.as_ref().unwrap().at <= hub.clock.now() + MANAGER_LEASE);
+        drop(state);
+        hub.stop_managing();
+        assert!(!hub.lock().leased);
     }
 }

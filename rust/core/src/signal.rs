@@ -43,6 +43,11 @@ impl Signal {
         }
     }
 
+    /// Changes with every `notify`.
+    pub fn count(&self) -> u32 {
+        self.word.load(SeqCst) & !SLEEPER
+    }
+
     pub fn arm(&self) -> u32 {
         self.word.fetch_or(SLEEPER, SeqCst) | SLEEPER
     }
