@@ -120,7 +120,7 @@ def _limits(rows):
         for library, result in row["results"].items()
         if library in LIMITS
     ]
-    headings = ["Work", "Limit, in C", "Median", "burstwire", "Share of its speed"]
+    headings = ["Work", "Limit", "Median", "burstwire", "Share of its speed"]
     return Section("Distance from the physical limits", headings, lines)
 
 

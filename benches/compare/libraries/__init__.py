@@ -6,7 +6,8 @@ from typing import NamedTuple
 OURS, MPI, ZMQ, ICEORYX, ASYNCIO = "burstwire", "mpi4py", "pyzmq", "iceoryx2", "asyncio"
 TCP, DEFAULT_TCP, POLLED, UNIX = "tcp", "tcp-default", "tcp-polled", "unix"
 ALONE = "selector-alone"
-MEMCPY, CACHE_LINE, UDP_POLLED, UDP_TRAINS = LIMITS = "memcpy", "cache-line", "udp-polled", "udp-trains"
+LIMITS = "memcpy", "cache-line", "udp-polled", "udp-trains", "check-alone"
+MEMCPY, CACHE_LINE, UDP_POLLED, UDP_TRAINS, CHECK = LIMITS
 BURSTS = {f"tx_burst={burst}": burst for burst in (1, 8, 200)}
 
 
@@ -36,6 +37,7 @@ LIBRARIES = {
     UNIX: Library("sockets.Unix"),
     MEMCPY: Library("bare.Memcpy"),
     CACHE_LINE: Library("bare.CacheLine"),
+    CHECK: Library("bare.Check"),
     UDP_POLLED: Library("bare.UdpPolled"),
     UDP_TRAINS: Library("bare.UdpTrains"),
 }

@@ -8,6 +8,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+from benches.compare.libraries.channel import BATCH, Corrupt
 from benches.compare.libraries.sockets import Tcp
 
 SOURCE = Path(__file__).with_suffix(".c")
@@ -71,6 +72,19 @@ class Memcpy(Bare):
 
     def received(self):
         return self.buffer.raw if self.rank == 0 else None
+
+
+class Check(Bare):
+    """The reader's comparison of each batch with what was sent, and nothing else."""
+
+    def run(self, count, messages):
+        if self.rank == 0:
+            sent = messages * (BATCH // len(messages))
+            received, twice = [bytes(bytearray(message)) for message in sent], sent * 2
+            for done in range(0, count, BATCH):
+                length = min(BATCH, count - done)
+                if (received if length == BATCH else received[:length]) != twice[:length]:
+                    raise Corrupt
 
 
 class CacheLine(Bare):
