@@ -136,3 +136,19 @@ def test_a_dreq_that_overtakes_the_rtu_is_answered_each_time(endpoint, client):
 def test_a_ping_for_an_unknown_connection_gets_a_reset(client):
     client.send(wire.PING, 12345, struct.pack("<Q", client.id))
     assert next(client.packets())[0] == wire.RESET
+
+
+def test_only_a_real_exchange_makes_the_manager_poll(endpoint, client):
+    driver, rounds = endpoint._runtime.driver, []
+    endpoint.listen()
+    driver._clock = lambda: 1000.0
+    driver.after_round = lambda now: rounds.append(driver._lively)
+    client.send(wire.CONTROL, 0, b"junk")
+    client.request()
+    assert client.hear()[0] == wire.CHALLENGE
+    client.sync()
+    assert rounds
+    assert not any(rounds)
+    client.connect()
+    client.sync()
+    assert any(rounds)

@@ -149,11 +149,15 @@ class Bulk(Workload):
         self.edges = [(message[:EDGE], message[-EDGE:]) for message in self.messages]
         self.buffer = bytearray(size)
 
+    def prepare(self, count):
+        super().prepare(count)
+        self.expected = repeated(self.edges, count)
+
     def lead(self, count):
         self.channel.pour_large(self.turns)
 
     def follow(self, count):
-        self.last = self.channel.drain(repeated(self.edges, count), self.buffer)
+        self.last = self.channel.drain(self.expected, self.buffer)
 
     def verify(self, count):
         self.check_last(bytes(self.last), count)

@@ -11,6 +11,9 @@ from burstwire.cm.manager import Manager
 #: Is given the time.
 Command = Callable[[float], object]
 
+#: A round this soon after a session's last change belongs to the same exchange.
+_EXCHANGE_TIME = 0.002
+
 
 class Driver:
     def __init__(self, manager: Manager, clock: Callable[[], float] = time.monotonic) -> None:
@@ -19,7 +22,7 @@ class Driver:
         self._clock = clock
         self._commands: deque[Command] = deque()
         self._stopping = False
-        #: Whether the last round had work. More is then likely to follow, and worth polling for.
+        #: Whether the last round was part of an exchange. More is then likely, and worth polling for.
         self._lively = False
         self._thread: threading.Thread | None = None
         #: Called after each round with the time. Returns when it wants to be called again, if ever.
@@ -48,12 +51,14 @@ class Driver:
     def run_round(self, ticket: int, timeout: float | None) -> float | None:
         """Handles what has come, waiting at most `timeout` for it. Returns when the next timer is due."""
         events = self._core.next_events(ticket, timeout, self._lively)
-        self._lively = bool(events or self._commands)
+        had_work = bool(events or self._commands)
         for event in events:
             self._manager.handle(event, self._clock())
         while self._commands:
             self._commands.popleft()(self._clock())
-        due = self._manager.run_timers(self._clock())
+        now = self._clock()
+        self._lively = had_work and now < self._manager.last_change + _EXCHANGE_TIME
+        due = self._manager.run_timers(now)
         also = self.after_round and self.after_round(self._clock())
         return min(due, also) if due and also else due or also or None
 

@@ -5,6 +5,7 @@ Nothing in a handshake may release the GIL: beside a busy thread, getting it bac
 
 import errno
 import heapq
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -51,6 +52,8 @@ class Manager:
         #: Connections that the core still holds, and sessions in each state.
         self.connections = 0
         self.population = dict.fromkeys(State, 0)
+        #: When a session last changed its state, which a stranger's packet cannot cause.
+        self.last_change = -math.inf
         self._now = 0.0
         self._sessions: dict[int, Session] = {}
         #: The passive ones again, by the client's endpoint id and connection id.
@@ -332,6 +335,7 @@ class Manager:
             self._perform(session, action, source)
 
     def _enter(self, session: Session, before: State) -> None:
+        self.last_change = self._now
         self.population[before] -= before is not State.IDLE
         self.population[session.state] += session.state is not State.IDLE
         session.retries, session.backoff = 0, None

@@ -39,6 +39,7 @@ mod _core {
 
     #[pymodule_init]
     fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        burstwire_core::detect_processor();
         crate::shortcuts::install(module.py())
     }
 }

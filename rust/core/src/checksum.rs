@@ -26,6 +26,12 @@ pub fn fill<'a>(packet: &mut [u8], start: usize, pieces: impl Iterator<Item = &'
     of(packet)
 }
 
+pub fn detect_processor() {
+    // Long enough for the library to choose its instructions.
+    let bytes = std::hint::black_box([0; 1024]);
+    std::hint::black_box((of(&bytes), crc_fast::crc32_iscsi(&bytes)));
+}
+
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
 mod wide {

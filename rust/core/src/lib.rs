@@ -26,3 +26,9 @@ pub mod wire;
 
 pub use error::{Error, Result};
 pub use framing::{PART, Receiving, Sending, Target};
+
+/// Chooses the copy and the checksum now. At first use, a `fork` could leave the child waiting for that choice.
+pub fn detect_processor() {
+    checksum::detect_processor();
+    sys::copy::detect_processor();
+}

@@ -314,7 +314,7 @@ impl Hub {
             state.watch_devices(false);
         }
         state.managed = true;
-        state.engine.end_burst();
+        state.engine.release_held();
         if let Some(alarm) = &mut state.alarm
             && !(now + MANAGER_LEASE / 3..=now + MANAGER_LEASE).contains(&alarm.at)
         {

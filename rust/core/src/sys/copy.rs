@@ -37,6 +37,11 @@ pub unsafe fn through_cache(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+pub(crate) fn detect_processor() {
+    #[cfg(target_arch = "x86_64")]
+    amd::wants_loop();
+}
+
 /// glibc takes `rep movsb` for long copies, which on AMD's processors is slower than a plain loop.
 #[cfg(target_arch = "x86_64")]
 mod amd {
@@ -48,8 +53,12 @@ mod amd {
 
     #[inline]
     pub fn wants_loop() -> bool {
-        static WANTED: LazyLock<bool> =
-            LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx2"));
+        static WANTED: LazyLock<bool> = LazyLock::new(|| {
+            // SAFETY: every x86-64 processor has the instruction. Rust knows that from 1.94 on.
+            #[allow(unused_unsafe)]
+            let vendor = unsafe { __cpuid(0) }.ebx;
+            vendor.to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx2")
+        });
         *WANTED
     }
 
