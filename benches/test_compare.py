@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benches.compare import launch, page, report, results
+from benches.compare import launch, measure, page, report, results
 from benches.compare.libraries import MPI, OURS
 from benches.compare.libraries.channel import Channel, Corrupt
 from benches.compare.rows import (
@@ -109,6 +109,12 @@ def test_a_message_slower_than_a_larger_one_is_a_dip():
     latencies = [max(1, size / 4096) for size in SIZES]
     latencies[2] = 2
     assert verdicts(*sweep(LATENCY_SWEEP, latencies, latencies))[1] == ["50% at 64 B", "MISSED"]
+
+
+def test_a_sweep_runs_by_size_though_headline_rows_share_its_jobs():
+    jobs = measure.in_order(dict.fromkeys(row.job_of(OURS) for row in ROWS if row.link == "host"))
+    first = next(at for at, job in enumerate(jobs) if job.workload == "bulk")
+    assert [job.size for job in jobs[first : first + 8]] == SIZES[-8:]
 
 
 def test_merging_replaces_whole_rows_and_keeps_the_rest():

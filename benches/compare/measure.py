@@ -19,6 +19,12 @@ def _session(row, library):
     return row.link, library, WORKLOADS[row.job_of(library).workload].crowd
 
 
+def in_order(jobs):
+    """A workload's sizes run side by side, or a change in the machine's speed would look like a dip."""
+    workloads = [job.workload for job in jobs]
+    return sorted(jobs, key=lambda job: (workloads.index(job.workload), job.size))
+
+
 def measure(rows, wanted, rounds, seconds, connections):
     """Every library runs once in each round, so that drift in the machine's speed reaches all alike.
 
@@ -44,12 +50,13 @@ def measure(rows, wanted, rounds, seconds, connections):
             for row in (row for row in entrants if number < needed[row]):
                 for library in entrants[row]:
                     plan[_session(row, library)][row.job_of(library)] = None
-            for session, jobs in list(plan.items())[:: -1 if number % 2 else 1]:
+            for session, planned in list(plan.items())[:: -1 if number % 2 else 1]:
                 if session in failed:
                     continue
                 link, library, _ = session
+                jobs = in_order(planned)
                 try:
-                    outcomes = launch.run(library, link, places[link], list(jobs), seconds, connections)
+                    outcomes = launch.run(library, link, places[link], jobs, seconds, connections)
                 except launch.Failed as error:
                     failed[session] = str(error)
                     continue
