@@ -53,6 +53,7 @@ def test_damage_inside_a_large_message_is_noticed():
 
     workload = Bulk(Channel(), 1000)
     workload.channel.recv_into = recv_into
+    workload.prepare(1)
     workload.follow(1)
     with pytest.raises(Corrupt):
         workload.verify(1)
