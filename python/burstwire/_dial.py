@@ -1,5 +1,6 @@
 """One call of `connect`, from checking its arguments to its result."""
 
+import copy
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -96,7 +97,10 @@ class Attempt:
             return result
         if _core.is_exiting():
             raise closed_error("the endpoint")
-        raise result or Timeout(f"cannot connect to {self._target.name}: timed out")
+        if result:
+            # Raising the error that this frame holds would make a cycle that keeps every caller's frame.
+            raise copy.copy(result)
+        raise Timeout(f"cannot connect to {self._target.name}: timed out")
 
 
 def dial(runtime: Runtime, target: Target, deadline: Deadline) -> _core.Connection:

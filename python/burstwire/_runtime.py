@@ -58,17 +58,17 @@ class Options(NamedTuple):
 
 
 def _open_device(where: address.Address, options: Options) -> _core.Device:
-    failure = OSError()
+    code, reason = None, None
     for ip, port, scope in address.resolve(where, bind=True):
         try:
             if isinstance(options.transport, _core.SimNetwork):
                 return options.transport.bind(port)
             return _core.Device.udp(ip, port, scope, options.registry.limits.socket_buffer)
         except OSError as error:
-            failure = error
-            if error.errno not in TRY_NEXT_ADDRESS:
+            code, reason = error.errno, error.strerror
+            if code not in TRY_NEXT_ADDRESS:
                 break
-    raise BindError(failure.errno, f"cannot open an endpoint on {where}: {failure.strerror}")
+    raise BindError(code, f"cannot open an endpoint on {where}: {reason}")
 
 
 class _Verbs(NamedTuple):

@@ -104,9 +104,8 @@ class Port:
             fcntl.fcntl(self._fd, fcntl.F_SETFD, fcntl.FD_CLOEXEC)
         self._agent: int = library.umad_register(self._fd, SA_CLASS, SA_VERSION, 0, None)
         if self._agent < 0:
-            failure = self._failure("register for path queries")
-            self.close()
-            raise failure
+            with contextlib.closing(self):
+                raise self._failure("register for path queries")
 
     def status(self) -> Status:
         """Read afresh, since another subnet manager may have taken over. The first call fixes the port."""
