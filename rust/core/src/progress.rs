@@ -307,7 +307,7 @@ impl Hub {
         }
     }
 
-    /// One round of polling by the connection manager, whose lease lasts until `stop_managing`.
+    /// One round of polling by the connection manager, whose lease lasts until `stop_managing` or its timer.
     pub fn manage(&self) {
         let (mut state, now) = (self.lock_last(), self.clock.now());
         if !state.leased {

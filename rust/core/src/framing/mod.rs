@@ -122,11 +122,7 @@ pub trait Sink {
     fn write(&mut self, at: usize, bytes: &[u8]);
     fn commit(&mut self, record: Record);
     /// Writes and commits a `Whole`.
-    #[inline(always)]
-    fn put(&mut self, message: &[u8]) {
-        self.write(0, message);
-        self.commit(Record::Whole(message.len()));
-    }
+    fn put(&mut self, message: &[u8]);
     /// The last commit completed a message of `len` bytes.
     fn finished(&mut self, _len: u64) {}
 }
