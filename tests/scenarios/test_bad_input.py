@@ -109,7 +109,8 @@ def test_a_replayed_conversation_opens_and_delivers_nothing(setting):
 
 @pytest.mark.transports("udp")
 def test_a_restarted_listener_ignores_its_earlier_life(world, setting):
-    near, _ = setting.converse_through_the_relay()
+    near, far = setting.converse_through_the_relay()
+    far.flush()  # The abort would drop a delayed ack, and the close would then report unconfirmed bytes.
     address, recorded, seen = setting.endpoint.address, list(setting.relay.recorded), []
     near.abort()
     setting.endpoint.close()
