@@ -6,7 +6,7 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 unexport CONDA_PREFIX
 
-.PHONY: demo build test test-host test-rdma soak loom fuzz lint bench wheel check-package clean
+.PHONY: demo build test test-host test-rdma test-release releases soak loom fuzz lint bench wheel check-package clean
 
 demo: build
 	$(BIN)/burstwire perf
@@ -20,10 +20,16 @@ test: build $(VENV)/.test
 
 # Most of these wait more than they compute, so they run beside the emulated guests.
 test-host: build $(VENV)/.test
-	$(BIN)/pytest --ignore tests/rdma
+	$(BIN)/pytest --ignore tests/rdma --ignore tests/release
 
 test-rdma: build $(VENV)/.test
 	$(BIN)/pytest tests/rdma
+
+test-release: build releases $(VENV)/.test
+	$(BIN)/pytest tests/release
+
+releases: $(VENV)/.base
+	$(BIN)/python -m tests.release.builds
 
 soak: build $(VENV)/.test
 	$(BIN)/pytest --soak -m soak

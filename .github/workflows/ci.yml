@@ -24,6 +24,8 @@ jobs:
       options: --privileged --init
     steps:
       - uses: actions/checkout@v6
+        with:
+          fetch-depth: 0 # the releases are built from their commits
       - uses: dtolnay/rust-toolchain@stable
         with:
           components: clippy, rustfmt
