@@ -56,11 +56,12 @@ lint: build $(VENV)/.test $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest burstwire._core
 
-bench: build $(VENV)/.test $(VENV)/.bench
+bench: build releases $(VENV)/.test $(VENV)/.bench
 	$(BIN)/pytest benches
 	$(BIN)/python -m benches.compare $(ARGS)
 	$(BIN)/python -m benches.aio
 	$(BIN)/python -m benches.dask_comm
+	$(BIN)/python -m benches.release
 
 wheel: $(VENV)/.package
 	.ci/build-wheel

@@ -40,9 +40,13 @@ class Duel:
             netns.restart_in_user_namespace()
 
     def run(self, setting, link, measure, targets):
-        """`measure(library, places)` gives a value for each row. `targets` has each row's ratio, or None."""
+        """`measure(library, places)` gives a value for each row. `targets` has each row's ratio, or None.
+
+        Returns each row's two medians, ours first.
+        """
+        medians = {}
         if self.options.only not in setting:
-            return
+            return medians
         samples = {OURS: [], self._rival: []}
         with LINKS[link]() as places:
             for number in range(self.options.rounds):
@@ -51,20 +55,21 @@ class Duel:
                     samples[library].append(measure(library, places))
         for row, target in targets.items():
             values = {library: [sample[row] for sample in runs] for library, runs in samples.items()}
-            ours, theirs = map(statistics.median, values.values())
+            ours, theirs = medians[row] = [*map(statistics.median, values.values())]
             ratio = theirs / ours if row.lower_is_better else ours / theirs
             self._results.append(
                 {"row": f"{setting}, {row.name}", "unit": row.unit, "samples": values}
                 | {"ratio": ratio, "target": target}
             )
+        return medians
 
-    def show(self):
+    def show(self, style=box.SIMPLE_HEAD):
         busy = statistics.median(self._busy or [0])
         if self.options.json:
             return print(
                 json.dumps({"rows": self._results, "busy_cores": busy, "machine": machine.describe()})
             )
-        table = Table("row", "unit", OURS, self._rival, "ratio", "target", box=box.SIMPLE_HEAD)
+        table = Table("row", "unit", OURS, self._rival, "ratio", "target", box=style)
         for result in self._results:
             ratio, target = result["ratio"], result["target"]
             figures = [

@@ -163,6 +163,25 @@ class Bulk(Workload):
         self.check_last(bytes(self.last), count)
 
 
+class BulkBytes(Bulk):
+    """Each message becomes a new `bytes`."""
+
+    def follow(self, count):
+        self.last = self.channel.drain_bytes(self.expected, self.size)
+
+
+class SelectedBulk(Bulk):
+    """The reader waits in a `Selector` before each receive."""
+
+    def follow(self, count):
+        self.expected = self.channel.when_selected(self.expected)
+        super().follow(count)
+
+
+class SelectedBulkBytes(SelectedBulk, BulkBytes):
+    """Through a `Selector`, and into a new `bytes`."""
+
+
 class Connect(Workload):
     """Each message is echoed on a new connection, which stays open."""
 
@@ -248,6 +267,9 @@ WORKLOADS = {
     "stream": Stream,
     "batches": Batches,
     "bulk": Bulk,
+    "bulk-bytes": BulkBytes,
+    "bulk-selected": SelectedBulk,
+    "bulk-bytes-selected": SelectedBulkBytes,
     "connect": Connect,
     "connect-32": ConnectMany,
     "select": Select,

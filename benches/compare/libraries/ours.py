@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter_ns
 
 import burstwire as bw
-from benches.compare.libraries.channel import Channel, Corrupt
+from benches.compare.libraries.channel import EDGE, Channel, Corrupt
 
 
 class Burstwire(Channel):
@@ -38,6 +38,21 @@ class Burstwire(Channel):
             if received != twice[start : start + len(received)]:
                 raise Corrupt
             done += len(received)
+
+    def drain_bytes(self, edges, size):
+        for head, tail in edges:
+            message = self.recv()
+            if len(message) != size or message[:EDGE] != head or message[-EDGE:] != tail:
+                raise Corrupt
+        return message
+
+    def when_selected(self, items):
+        """Yields each item once a selector has reported the next message."""
+        with bw.Selector() as selector:
+            selector.register(self.conn)
+            for item in items:
+                selector.select()
+                yield item
 
     def open_many(self, shares):
         """One thread for each share, which opens one connection for each of its messages."""
