@@ -34,21 +34,23 @@ BUGS = {
         "(S.ESTABLISHED, In.DREQ): (S.IDLE,",
     ),
     "close-too-early": Bug(
-        "rust/core/src/engine/entry.rs",
+        "rust/core/src/transport/datagram/engine/entry.rs",
         "sender.stop_confirmed && sender.delivered == sender.written",
         "sender.stop_confirmed",
     ),
     "credit-not-resent": Bug(
-        "rust/core/src/reliable/mod.rs",
+        "rust/core/src/transport/datagram/reliable/mod.rs",
         "if due {\n            self.sender.send_notice();",
         "if due {\n            self.receiver.hurry();",
     ),
-    "abort-not-sent": Bug("rust/core/src/framing/writer.rs", "sink.commit(Record::Abort);", ""),
-    "mtu-never-lowered": Bug("rust/core/src/engine/peers.rs", "peer.mtu.verify(now);", "let _ = peer;"),
+    "abort-not-sent": Bug("rust/core/src/record/writer.rs", "sink.commit(Record::Abort);", ""),
+    "mtu-never-lowered": Bug(
+        "rust/core/src/transport/datagram/engine/peers.rs", "peer.mtu.verify(now);", "let _ = peer;"
+    ),
     "gap-skipped": Bug(
-        "rust/core/src/reliable/receiver.rs",
-        "self.islands.pop_reaching(self.delivered)",
-        "self.islands.pop_reaching(self.delivered + 8)",
+        "rust/core/src/transport/datagram/reliable/receiver.rs",
+        "self.out_of_order.pop_reaching(self.delivered)",
+        "self.out_of_order.pop_reaching(self.delivered + 8)",
     ),
 }
 

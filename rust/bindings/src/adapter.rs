@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use burstwire_core::completion::{Port, QueueSizes};
-use burstwire_core::device::verbs::{self as core, Fabric, Mtu, RcOffer, RcTimers, Settings, Verbs};
 use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::lock;
+use burstwire_core::transport::datagram::completion::{QueuePair, QueueSizes};
+use burstwire_core::transport::datagram::device::ud::{self as core, Fabric, Settings, Ud};
+use burstwire_core::transport::rdma::{Mtu, RcOffer, RcTimers};
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 
@@ -51,7 +52,7 @@ impl TryFrom<LaneEnd> for RcOffer {
 #[derive(Default)]
 enum Stage {
     Open(Box<core::Adapter>),
-    Started(Arc<Fabric>, Box<Port>),
+    Started(Arc<Fabric>, Box<QueuePair>),
     #[default]
     Gone,
 }
@@ -76,7 +77,7 @@ impl Adapter {
         Ok(std::mem::take(&mut lock(own(py, &self.stage, &self.choice.0)?)))
     }
 
-    pub fn take(&self, py: Python<'_>) -> PyResult<(Arc<Fabric>, Port)> {
+    pub fn take(&self, py: Python<'_>) -> PyResult<(Arc<Fabric>, QueuePair)> {
         match self.leave_stage(py)? {
             Stage::Started(fabric, port) => Ok((fabric, *port)),
             _ => Err(PyValueError::new_err("the adapter has not been started, or belongs to an endpoint")),
@@ -119,8 +120,8 @@ impl Adapter {
         };
         let fabric = Fabric::new(*adapter, settings);
         let mut port = py.detach(|| {
-            let device = Verbs::new(fabric.clone(), sizes).map_err(failure)?;
-            Port::new(Box::new(device), sizes).map_err(failure)
+            let device = Ud::new(fabric.clone(), sizes).map_err(failure)?;
+            QueuePair::new(Box::new(device), sizes).map_err(failure)
         })?;
         let made = (Route(port.device().local_address()), port.limits.max_inline);
         *lock(own(py, &self.stage, &self.choice.0)?) = Stage::Started(fabric, port.into());

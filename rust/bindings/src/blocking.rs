@@ -1,6 +1,6 @@
 //! Waiting with the interpreter released, and with Ctrl-C still working.
 
-use burstwire_core::wait::{Deadline, Wait};
+use burstwire_core::wake::wait::{Deadline, Wait};
 use pyo3::prelude::*;
 
 use crate::errors::{config_error, to_exception};

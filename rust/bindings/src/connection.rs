@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use burstwire_core::sys::fork::Local;
-use burstwire_core::wait::Deadline;
+use burstwire_core::wake::wait::Deadline;
 use burstwire_core::{PART, connection as core};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::Mutex;
 
-use burstwire_core::device::udp::{Udp, link_mtu};
-use burstwire_core::device::{self as core, Address, IbAddress};
 use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::lock;
+use burstwire_core::transport::datagram::device::udp::{Udp, link_mtu};
+use burstwire_core::transport::datagram::device::{self as core, Address, IbAddress};
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 

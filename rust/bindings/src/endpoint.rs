@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use burstwire_core::completion::QueueSizes;
 use burstwire_core::connection::Terms;
-use burstwire_core::device::verbs::{Bulk, Mtu};
 use burstwire_core::endpoint::{self as core, Config};
-use burstwire_core::engine::{Event, PeerPath};
-use burstwire_core::shm::Host;
 use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::time::{Clock, NEVER};
+use burstwire_core::transport::datagram::completion::QueueSizes;
+use burstwire_core::transport::datagram::engine::{Event, PeerPath};
+use burstwire_core::transport::rdma::{Mtu, Rdma};
+use burstwire_core::transport::shm::Host;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
@@ -70,12 +70,12 @@ impl Endpoint {
         py: Python<'_>,
         id: u64,
         mtu: u32,
-        action: impl FnOnce(&Bulk, Mtu) -> Result<LaneEnd, String> + Send,
+        action: impl FnOnce(&Rdma, Mtu) -> Result<LaneEnd, String> + Send,
     ) -> PyResult<LaneEnd> {
         let core = self.core(py)?;
         py.detach(|| {
             let mtu = Mtu::new(mtu).ok_or("that is no InfiniBand MTU")?;
-            action(&*core.bulk(id).ok_or("the connection is closed")?, mtu)
+            action(&*core.rdma(id).ok_or("the connection is closed")?, mtu)
         })
         .map_err(PyOSError::new_err)
     }
@@ -181,7 +181,7 @@ impl Endpoint {
     }
 
     fn open_lane(&self, py: Python<'_>, id: u64, mtu: u32) -> PyResult<LaneEnd> {
-        self.with_lane(py, id, mtu, |bulk, mtu| bulk.open_lane(mtu).map(LaneEnd::from))
+        self.with_lane(py, id, mtu, |rdma, mtu| rdma.open_lane(mtu).map(LaneEnd::from))
     }
 
     fn join_lane(
@@ -192,17 +192,17 @@ impl Endpoint {
         theirs: LaneEnd,
         least_ack_timer: u8,
     ) -> PyResult<LaneEnd> {
-        self.with_lane(py, id, mtu, |bulk, mtu| {
-            bulk.join_lane(mtu, theirs.try_into()?, least_ack_timer).map(LaneEnd::from)
+        self.with_lane(py, id, mtu, |rdma, mtu| {
+            rdma.join_lane(mtu, theirs.try_into()?, least_ack_timer).map(LaneEnd::from)
         })
     }
 
     /// Answers "wants_lane": with our end, to which the peer has connected, or with None.
     fn settle_lane(&self, py: Python<'_>, id: u64, ours: Option<LaneEnd>) -> PyResult<()> {
         let core = self.core(py)?;
-        py.detach(|| match (core.bulk(id), ours.and_then(|ours| ours.try_into().ok())) {
-            (Some(bulk), Some(ours)) => bulk.use_lane(ours),
-            (Some(bulk), None) => bulk.give_up(),
+        py.detach(|| match (core.rdma(id), ours.and_then(|ours| ours.try_into().ok())) {
+            (Some(rdma), Some(ours)) => rdma.use_lane(ours),
+            (Some(rdma), None) => rdma.give_up(),
             (None, _) => {}
         });
         Ok(())

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use burstwire_core::connection::{Connection, Halt, Stint};
 use burstwire_core::poller::{self, Awaited};
-use burstwire_core::shm::Interest;
 use burstwire_core::sys::time::MICROSECOND;
-use burstwire_core::wait::Step;
+use burstwire_core::transport::shm::Interest;
+use burstwire_core::wake::wait::Step;
 use burstwire_core::{Error, PART, Receiving, Result, Sending};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use burstwire_core::Error;
-use burstwire_core::device::scripted::Scripted;
-use burstwire_core::ring::{self as core, PostError};
-use burstwire_core::signal::Signal;
 use burstwire_core::sys::fork::Local;
-use burstwire_core::wait::Step;
+use burstwire_core::transport::datagram::device::scripted::Scripted;
+use burstwire_core::transport::datagram::send_ring::{self as core, PostError};
+use burstwire_core::wake::signal::Signal;
+use burstwire_core::wake::wait::Step;
 use pyo3::prelude::*;
 
 use crate::blocking::{block, deadline};

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use burstwire_core::Sending;
-use burstwire_core::device::sim::{Conditions, Network};
 use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::time::{Clock, SECOND};
-use burstwire_core::wait::Step;
+use burstwire_core::transport::datagram::device::sim::{Conditions, Network};
+use burstwire_core::wake::wait::Step;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 

@@ -7,17 +7,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 
-use crate::completion::{Port, QueueSizes};
 use crate::connection::{Connection, Terms};
-use crate::device::verbs::{Bulk, Fabric};
-use crate::device::{Address, Device};
-use crate::engine::{Engine, Event, PeerPath};
-use crate::progress::Hub;
-use crate::shm::{Host, Link};
-use crate::signal::Signal;
 use crate::sys::time::{Clock, now};
 use crate::sys::{self, lock};
-use crate::wait::{Step, Wait, Waitable, is_worth_spinning, spin_once};
+use crate::transport::datagram::completion::{QueuePair, QueueSizes};
+use crate::transport::datagram::device::ud::Fabric;
+use crate::transport::datagram::device::{Address, Device};
+use crate::transport::datagram::engine::{Engine, Event, PeerPath};
+use crate::transport::datagram::hub::Hub;
+use crate::transport::rdma::Rdma;
+use crate::transport::shm::{Host, Link};
+use crate::wake::signal::Signal;
+use crate::wake::wait::{Step, Wait, Waitable, is_worth_spinning, spin_once};
 use crate::{Error, Result};
 
 /// The peer's half of a handshake runs in Python, so its answer is polled for this many `spin_time`s.
@@ -29,7 +30,7 @@ pub struct Config {
     pub sizes: QueueSizes,
     pub peer_timeout: u64,
     pub spin_time: u64,
-    /// With a manual clock there is no progress thread: the owner calls `drive`.
+    /// With a manual clock there is no thread: the owner calls `drive`.
     pub clock: Clock,
 }
 
@@ -59,14 +60,14 @@ impl Endpoint {
     /// The port for verbs comes ready-made, so that a caller can go on without it if that fails.
     pub fn with_verbs(
         devices: Vec<Box<dyn Device>>,
-        verbs: Option<(Arc<Fabric>, Port)>,
+        verbs: Option<(Arc<Fabric>, QueuePair)>,
         shm: Option<Arc<Host>>,
         config: Config,
     ) -> io::Result<Arc<Self>> {
-        let (fabric, port) = verbs.unzip();
-        let ports = devices.into_iter().map(|device| Port::new(device, config.sizes));
-        let ports = ports.chain(port.map(Ok)).collect::<io::Result<_>>()?;
-        let engine = Engine::new(config.id, ports, config.peer_timeout);
+        let (fabric, queue_pair) = verbs.unzip();
+        let queue_pairs = devices.into_iter().map(|device| QueuePair::new(device, config.sizes));
+        let queue_pairs = queue_pairs.chain(queue_pair.map(Ok)).collect::<io::Result<_>>()?;
+        let engine = Engine::new(config.id, queue_pairs, config.peer_timeout);
         let events = engine.signal.clone();
         let hub = Arc::new(Hub::new(engine, config.clock, config.spin_time)?);
         let driven = hub.clone();
@@ -90,9 +91,9 @@ impl Endpoint {
     }
 
     /// The RDMA side of an open connection over verbs.
-    pub fn bulk(&self, id: u64) -> Option<Arc<Bulk>> {
+    pub fn rdma(&self, id: u64) -> Option<Arc<Rdma>> {
         let connection = lock(&self.connections).get(&id)?.upgrade();
-        connection?.bulk.clone()
+        connection?.rdma.clone()
     }
 
     pub(crate) fn request_lane(&self, id: u64) {
@@ -100,13 +101,15 @@ impl Endpoint {
         self.events.notify();
     }
 
-    /// Each must be answered with `Bulk::use_lane` or `Bulk::give_up`.
+    /// Each must be answered with `Rdma::use_lane` or `Rdma::give_up`.
     pub fn take_lane_requests(&self) -> Vec<u64> {
         std::mem::take(&mut lock(&self.lane_requests))
     }
 
     pub fn reaches(&self, address: &Address) -> bool {
-        self.hub.inspect(|engine, _| engine.ports.iter_mut().any(|port| port.device().reaches(address)))
+        self.hub.inspect(|engine, _| {
+            engine.queue_pairs.iter_mut().any(|queue_pair| queue_pair.device().reaches(address))
+        })
     }
 
     pub fn send_control(&self, to: Address, message: &[u8]) {
@@ -181,12 +184,12 @@ impl Endpoint {
             }
             None => None,
         };
-        let bulk = match (path.route, &link) {
-            (Address::Ib(peer), None) => self.fabric().map(|fabric| Bulk::new(fabric, peer, signal.clone())),
+        let rdma = match (path.route, &link) {
+            (Address::Ib(peer), None) => self.fabric().map(|fabric| Rdma::new(fabric, peer, signal.clone())),
             _ => None,
         };
         self.hub.change(|engine, now| engine.establish(id, path, link.clone(), now));
-        let connection = Arc::new(Connection::new(self.clone(), id, terms, link, bulk, signal));
+        let connection = Arc::new(Connection::new(self.clone(), id, terms, link, rdma, signal));
         lock(&self.connections).insert(id, Arc::downgrade(&connection));
         Ok(connection)
     }

@@ -11,10 +11,10 @@ use rustc_hash::FxHashMap;
 pub use self::reactor::{Awaited, Reactor};
 use crate::connection::Connection;
 use crate::endpoint::Endpoint;
-use crate::signal::{Observer, Signal};
 use crate::sys::lock;
 use crate::sys::time::{SECOND, now};
-use crate::wait::{Step, Wait, Waitable};
+use crate::wake::signal::{Observer, Signal};
+use crate::wake::wait::{Step, Wait, Waitable};
 use crate::{Error, Result};
 
 /// Any peer can clear bits of a shared ready set, so an idle poller looks at all its members this often.

@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use super::{Connection, Outgoing};
 use crate::Result;
-use crate::device::verbs::Bulk;
-use crate::framing::{Fetched, LEAST_OFFER, Reader, Receiving, Sending};
-use crate::wait::Step;
+use crate::record::{Fetched, LEAST_OFFER, Reader, Receiving, Sending};
+use crate::transport::rdma::Rdma;
+use crate::wake::wait::Step;
 
 impl Connection {
     /// One step of a message that is longer than the window. What cannot be offered goes as parts.
     pub(super) fn lend(
         &self,
-        bulk: &Bulk,
+        rdma: &Rdma,
         Outgoing { writer, loan, .. }: &mut Outgoing,
         message: &mut Sending,
         buffers: &[&[u8]],
@@ -24,16 +24,16 @@ impl Connection {
             let Some(taken) = hub.write(self.id, |sink| writer.answer(sink, message))?? else {
                 return Ok(Step::Blocked);
             };
-            loan.take().into_iter().for_each(|loan| bulk.settle(*loan, taken));
+            loan.take().into_iter().for_each(|loan| rdma.settle(*loan, taken));
             return Ok(Step::Moved(taken));
         }
         let next = message.offerable(buffers);
-        if next.len() >= LEAST_OFFER && bulk.is_ready(|| self.endpoint.request_lane(self.id)) {
+        if next.len() >= LEAST_OFFER && rdma.is_ready(|| self.endpoint.request_lane(self.id)) {
             if !message.has_begun() {
                 return hub.write(self.id, |sink| writer.begin(sink, message))?;
             }
             // SAFETY: the buffers last until the message is finished or cancelled, and either ends the loan.
-            if let Some(lent) = unsafe { bulk.lend(next) } {
+            if let Some(lent) = unsafe { rdma.lend(next) } {
                 hub.write(self.id, |sink| writer.offer(sink, message, lent.offer))??;
                 *loan = Some(lent.into());
                 return Ok(Step::Blocked);
@@ -51,20 +51,20 @@ impl Connection {
         state: &mut Receiving,
         to: &mut [MaybeUninit<u8>],
     ) -> Result<Step<T>> {
-        match (step, &self.bulk) {
-            (Step::Blocked, Some(bulk)) => self.fetch(bulk, reader, state, to),
+        match (step, &self.rdma) {
+            (Step::Blocked, Some(rdma)) => self.fetch(rdma, reader, state, to),
             (step, _) => Ok(step),
         }
     }
 
     fn fetch<T>(
         &self,
-        bulk: &Arc<Bulk>,
+        rdma: &Arc<Rdma>,
         reader: &mut Reader,
         state: &mut Receiving,
         to: &mut [MaybeUninit<u8>],
     ) -> Result<Step<T>> {
-        let taken = match reader.fetch(state, to, |offer| bulk.fetch(offer))? {
+        let taken = match reader.fetch(state, to, |offer| rdma.fetch(offer))? {
             Fetched::Waiting => return Ok(Step::Blocked),
             Fetched::Some => return Ok(Step::Moved(0)),
             fetched => fetched == Fetched::All,

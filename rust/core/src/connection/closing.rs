@@ -3,9 +3,9 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::Connection;
-use crate::shm::{Interest, State};
 use crate::sys::lock;
-use crate::wait::{Step, Wait};
+use crate::transport::shm::{Interest, State};
+use crate::wake::wait::{Step, Wait};
 use crate::{Error, Result};
 
 impl Connection {
@@ -19,8 +19,8 @@ impl Connection {
         lock(&self.incoming).reader.end(Error::CLOSED);
         let super::Outgoing { writer, ring, loan } = &mut *outgoing;
         *loan = None;
-        if let Some(bulk) = &self.bulk {
-            bulk.close();
+        if let Some(rdma) = &self.rdma {
+            rdma.close();
         }
         if let (Some(link), Some(ring)) = (&self.link, ring) {
             // The state goes first, so that a peer that has read the end cannot then send unawares.

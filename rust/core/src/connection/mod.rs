@@ -10,13 +10,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 pub use self::stepping::{Halt, Stint};
-use crate::device::verbs::{Bulk, Loan};
 use crate::endpoint::Endpoint;
-use crate::framing::{Geometry, PART, Reader, Writer};
-use crate::shm::{Consumer, Interest, Link, Producer};
-use crate::signal::Signal;
+use crate::record::{Geometry, PART, Reader, Writer};
 use crate::sys::lock;
-use crate::wait::Waitable;
+use crate::transport::rdma::{Loan, Rdma};
+use crate::transport::shm::{Consumer, Interest, Link, Producer};
+use crate::wake::signal::Signal;
+use crate::wake::wait::Waitable;
 
 /// What the two ends agreed on.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +44,7 @@ pub struct Connection {
     id: u64,
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) link: Option<Arc<Link>>,
-    pub(crate) bulk: Option<Arc<Bulk>>,
+    pub(crate) rdma: Option<Arc<Rdma>>,
     pub(crate) signal: Arc<Signal>,
     window: u64,
     closed: AtomicBool,
@@ -82,7 +82,7 @@ impl Connection {
         id: u64,
         terms: Terms,
         link: Option<Arc<Link>>,
-        bulk: Option<Arc<Bulk>>,
+        rdma: Option<Arc<Rdma>>,
         signal: Arc<Signal>,
     ) -> Self {
         let geometry = link.as_ref().map_or_else(|| Geometry::datagram(terms.window), |link| link.geometry);
@@ -95,12 +95,12 @@ impl Connection {
             reader: Reader::new(geometry, terms.max_message_size),
             ring: link.clone().map(Consumer::new),
         };
-        if bulk.is_some() {
+        if rdma.is_some() {
             incoming.reader.allow_offers();
         }
         let (outgoing, incoming, closed, mtu) = (outgoing.into(), incoming.into(), false.into(), 0.into());
         let connection =
-            Self { outgoing, incoming, id, endpoint, link, bulk, signal, window: terms.window, closed, mtu };
+            Self { outgoing, incoming, id, endpoint, link, rdma, signal, window: terms.window, closed, mtu };
         connection.mtu();
         connection
     }
@@ -145,7 +145,7 @@ impl Connection {
                 ]);
             }
         });
-        all.extend(self.bulk.iter().flat_map(|bulk| bulk.counters()));
+        all.extend(self.rdma.iter().flat_map(|rdma| rdma.counters()));
         all
     }
 

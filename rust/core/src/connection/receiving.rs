@@ -4,10 +4,10 @@ use std::mem::MaybeUninit;
 
 use super::{Connection, Incoming, with_source};
 use crate::Result;
-use crate::framing::{Reader, Receiving, Target};
-use crate::shm::{Consumer, Interest};
+use crate::record::{Reader, Receiving, Target};
 use crate::sys::lock;
-use crate::wait::{Step, Wait, has_own_core};
+use crate::transport::shm::{Consumer, Interest};
+use crate::wake::wait::{Step, Wait, has_own_core};
 
 /// Looks at an empty ring before `try_receive` gives up: about two microseconds' worth.
 const GLANCES: usize = 64;

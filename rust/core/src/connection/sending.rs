@@ -1,10 +1,10 @@
 //! Sending.
 
 use super::{Connection, Outgoing, with_sink};
-use crate::framing::{Sending, Writer};
-use crate::shm::Interest;
+use crate::record::{Sending, Writer};
 use crate::sys::lock;
-use crate::wait::{Step, Wait};
+use crate::transport::shm::Interest;
+use crate::wake::wait::{Step, Wait};
 use crate::{Error, Result};
 
 impl Connection {
@@ -59,9 +59,9 @@ impl Connection {
 
     /// One bounded step of `send`, which never waits. The buffers are the same in every step.
     pub fn send_step(&self, message: &mut Sending, buffers: &[&[u8]]) -> Result<Step<()>> {
-        self.writing(|outgoing| match &self.bulk {
+        self.writing(|outgoing| match &self.rdma {
             // Only these may wait for the reader's code, which an offer does.
-            Some(bulk) if message.total() as u64 > self.window => self.lend(bulk, outgoing, message, buffers),
+            Some(rdma) if message.total() as u64 > self.window => self.lend(rdma, outgoing, message, buffers),
             _ => with_sink!(self, outgoing, |writer, sink| writer.step(sink, message, buffers))?,
         })
     }

@@ -3,9 +3,9 @@
 use super::Connection;
 use crate::Result;
 use crate::poller::Reactor;
-use crate::shm::Interest;
 use crate::sys::time::now;
-use crate::wait::{Step, Waitable, spin_once};
+use crate::transport::shm::Interest;
+use crate::wake::wait::{Step, Waitable, spin_once};
 
 /// Why a run of steps ended.
 #[derive(Debug, PartialEq, Eq)]

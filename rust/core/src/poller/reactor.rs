@@ -13,12 +13,12 @@ use rustc_hash::FxHashMap;
 
 use super::{Flag, Poller, Source};
 use crate::connection::Connection;
-use crate::shm::Interest;
-use crate::signal::{Observer, Signal};
 use crate::sys::event::Event;
 use crate::sys::lock;
 use crate::sys::time::{NEVER, now};
-use crate::wait::{Step, is_worth_spinning, spin_once};
+use crate::transport::shm::Interest;
+use crate::wake::signal::{Observer, Signal};
+use crate::wake::wait::{Step, is_worth_spinning, spin_once};
 
 /// What a task can wait for.
 pub enum Awaited {

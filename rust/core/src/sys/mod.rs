@@ -5,10 +5,10 @@ pub mod copy;
 pub mod event;
 pub mod fd;
 pub mod fork;
-#[cfg_attr(all(test, feature = "loom"), path = "../shm/models/futex.rs")]
+#[cfg_attr(all(test, feature = "loom"), path = "../models/futex.rs")]
 pub mod futex;
 pub mod memory;
-#[cfg_attr(all(test, feature = "loom"), path = "../shm/models/sync.rs")]
+#[cfg_attr(all(test, feature = "loom"), path = "../models/sync.rs")]
 pub(crate) mod sync;
 pub mod time;
 

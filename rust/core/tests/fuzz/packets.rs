@@ -3,12 +3,12 @@
 //! A valid packet with a connection's id is, by definition, from its peer, and may do anything to that
 //! connection. Any other packet must do nothing to it.
 
-use burstwire_core::device::sim::Sim;
-use burstwire_core::device::{Device, Transmit};
-use burstwire_core::fragment::Span;
-use burstwire_core::ring::Request;
 use burstwire_core::sys::time::{MICROSECOND, MILLISECOND};
-use burstwire_core::wire::{self, Ack, Body, Data, MAX_RANGES, Packet};
+use burstwire_core::transport::datagram::device::sim::Sim;
+use burstwire_core::transport::datagram::device::{Device, Transmit};
+use burstwire_core::transport::datagram::fragment::Span;
+use burstwire_core::transport::datagram::send_ring::Request;
+use burstwire_core::transport::datagram::wire::{self, Ack, Body, Data, MAX_RANGES, Packet};
 
 use super::heap;
 use super::input::Input;
@@ -94,7 +94,7 @@ impl Forger {
 
     fn send(&mut self, world: &World, packet: &mut [u8]) {
         let data = Span { address: packet.as_mut_ptr(), len: packet.len(), key: 0 };
-        let transmit = Transmit { data, segment: packet.len(), to: world.stations[0].address };
+        let transmit = Transmit { data, segment: packet.len(), to: world.nodes[0].address };
         self.device.post_send(Request { slot: 0, signalled: false, inline: false }, Some(transmit)).unwrap();
         self.device.doorbell();
     }
@@ -113,7 +113,7 @@ pub fn run(bytes: &[u8]) {
 
 fn script(input: &mut Input) {
     let mut world = World::new();
-    (1..=3).for_each(|id| world.add_station(id, None));
+    (1..=3).for_each(|id| world.add_node(id, None));
     [(EXPOSED, 1), (EARLY, 1), (BYSTANDER, 2)].into_iter().for_each(|(id, peer)| world.open(id, peer));
     let (mut exposed, mut bystander) = (world.establish(EXPOSED, 1), world.establish(BYSTANDER, 2));
     let mut forger = Forger { device: world.network.bind(9).unwrap(), number: 0, offset: 0 };
@@ -154,12 +154,12 @@ fn script(input: &mut Input) {
         }
     }
 
-    let mut early = world.stations[0].establish(EARLY, &world.stations[1]);
+    let mut early = world.nodes[0].establish(EARLY, &world.nodes[1]);
     while early.receive().is_some() {}
     world.check_unharmed(&mut bystander);
     if intact {
         world.check_unharmed(&mut exposed);
     }
     while exposed[0].receive().is_some() {}
-    assert_eq!(world.stations[0].counter("bad_checksum"), spoiled);
+    assert_eq!(world.nodes[0].counter("bad_checksum"), spoiled);
 }

@@ -4,7 +4,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use burstwire_core::poller::{Poller, Subject};
-use burstwire_core::shm::Host;
+use burstwire_core::transport::shm::Host;
 
 use super::heap;
 use super::input::Input;
@@ -60,8 +60,8 @@ impl Ring<'_> {
 }
 
 fn connect(world: &World, id: u64) -> ([End; 2], [Memory; 2]) {
-    let [near, far] = [0, 1].map(|index| &world.stations[index]);
-    let [listener, client] = [near, far].map(|station| station.endpoint.shm.as_ref().unwrap());
+    let [near, far] = [0, 1].map(|index| &world.nodes[index]);
+    let [listener, client] = [near, far].map(|node| node.endpoint.shm.as_ref().unwrap());
     client.expect(id + 1).unwrap();
     listener.offer(id, far.id, id + 1, TERMS.window).unwrap();
     client.join(id + 1, near.id, id, TERMS.window).unwrap();
@@ -83,7 +83,7 @@ fn script(input: &mut Input) {
     for _ in 0..2 {
         // The id names a socket, which other processes must not have.
         let id = RandomState::new().hash_one(0);
-        world.add_station(id, Some(Host::open(id).unwrap()));
+        world.add_node(id, Some(Host::open(id).unwrap()));
     }
     let ((mut exposed, [segment, ready]), (mut bystander, _)) =
         (connect(&world, EXPOSED), connect(&world, BYSTANDER));

@@ -5,16 +5,16 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
-use burstwire_core::completion::QueueSizes;
 use burstwire_core::connection::{Connection, Terms};
-use burstwire_core::device::sim::{Conditions, Network};
-use burstwire_core::device::{Address, Device};
 use burstwire_core::endpoint::{Config, Endpoint};
-use burstwire_core::engine::PeerPath;
-use burstwire_core::shm::Host;
 use burstwire_core::sys::copy;
 use burstwire_core::sys::time::{Clock, MICROSECOND, MILLISECOND, SECOND};
-use burstwire_core::wait::{Deadline, Wait};
+use burstwire_core::transport::datagram::completion::QueueSizes;
+use burstwire_core::transport::datagram::device::sim::{Conditions, Network};
+use burstwire_core::transport::datagram::device::{Address, Device};
+use burstwire_core::transport::datagram::engine::PeerPath;
+use burstwire_core::transport::shm::Host;
+use burstwire_core::wake::wait::{Deadline, Wait};
 use burstwire_core::{Error, PART, Result};
 
 use super::input::Input;
@@ -34,18 +34,18 @@ fn message(number: usize, len: usize) -> &'static [u8] {
     &DATA[number % 256..][..len]
 }
 
-pub struct Station {
+pub struct Node {
     pub endpoint: Arc<Endpoint>,
     pub address: Address,
     pub id: u64,
 }
 
-impl Station {
+impl Node {
     pub fn counter(&self, name: &str) -> u64 {
         self.endpoint.counters().iter().find(|(other, _)| *other == name).expect("no such counter").1
     }
 
-    pub fn establish(&self, id: u64, peer: &Station) -> End {
+    pub fn establish(&self, id: u64, peer: &Node) -> End {
         let mtu_ladder = vec![1472, 1024, 512];
         let path = PeerPath { route: peer.address, endpoint: peer.id, initial_mtu: 1024, mtu_ladder };
         let connection = self.endpoint.establish(id, path, TERMS).unwrap();
@@ -57,7 +57,7 @@ pub struct World {
     pub network: Arc<Network>,
     time: Arc<AtomicU64>,
     /// The endpoint under test, and its peers.
-    pub stations: Vec<Station>,
+    pub nodes: Vec<Node>,
 }
 
 impl World {
@@ -65,29 +65,29 @@ impl World {
         let time = Arc::new(AtomicU64::new(SECOND));
         let (loss, duplicate, reorder, corrupt) = Default::default();
         let conditions = Conditions { loss, duplicate, reorder, corrupt, delay_ns: 0, mtu: 1472 };
-        Self { network: Network::new(0, conditions, Clock::Manual(time.clone())), time, stations: Vec::new() }
+        Self { network: Network::new(0, conditions, Clock::Manual(time.clone())), time, nodes: Vec::new() }
     }
 
-    /// The station's port is its place in `stations`, plus one.
-    pub fn add_station(&mut self, id: u64, shm: Option<Arc<Host>>) {
-        let device = self.network.bind(self.stations.len() as u16 + 1).unwrap();
+    /// The node's port is its place in `nodes`, plus one.
+    pub fn add_node(&mut self, id: u64, shm: Option<Arc<Host>>) {
+        let device = self.network.bind(self.nodes.len() as u16 + 1).unwrap();
         let sizes = QueueSizes { qp_size: 16, tx_burst: 4, max_inline: 0 };
         let clock = self.network.clock.clone();
         let config = Config { id, sizes, peer_timeout: PEER_TIMEOUT, spin_time: 0, clock };
         let address = device.local_address();
         let endpoint = Endpoint::start(vec![Box::new(device)], shm, config).unwrap();
-        self.stations.push(Station { endpoint, address, id });
+        self.nodes.push(Node { endpoint, address, id });
     }
 
-    /// A connection that is `id` at the first station, and `id + 1` at the `peer`.
+    /// A connection that is `id` at the first node, and `id + 1` at the `peer`.
     pub fn open(&self, id: u64, peer: usize) {
-        let (near, far) = (&self.stations[0], &self.stations[peer]);
+        let (near, far) = (&self.nodes[0], &self.nodes[peer]);
         near.endpoint.open(id, id + 1, far.address, TERMS.window);
         far.endpoint.open(id + 1, id, near.address, TERMS.window);
     }
 
     pub fn establish(&self, id: u64, peer: usize) -> [End; 2] {
-        let (near, far) = (&self.stations[0], &self.stations[peer]);
+        let (near, far) = (&self.nodes[0], &self.nodes[peer]);
         [near.establish(id, far), far.establish(id + 1, near)]
     }
 
@@ -107,9 +107,9 @@ impl World {
 
     /// Returns when the next one is needed.
     fn round(&self) -> u64 {
-        let due = self.stations.iter().map(|station| station.endpoint.drive()).min();
-        let arrivals = (1..=self.stations.len()).map(|port| self.network.next_arrival(port as u16));
-        arrivals.chain(due).min().expect("there are stations")
+        let due = self.nodes.iter().map(|node| node.endpoint.drive()).min();
+        let arrivals = (1..=self.nodes.len()).map(|port| self.network.next_arrival(port as u16));
+        arrivals.chain(due).min().expect("there are nodes")
     }
 
     /// Shows that nothing was lost on a connection, and that it still works both ways.

@@ -1,0 +1,258 @@
+//! Cutting messages into records, within the window.
+
+use super::{Geometry, HEADER, MOST_OFFER, Offer, PART, Record, STEP, Sink};
+use crate::wake::wait::Step;
+use crate::{Error, Result, sys};
+
+/// How far one message has got. Dropping it half-way needs `Writer::cancel`.
+#[derive(Default)]
+pub struct Sending {
+    total: usize,
+    sent: usize,
+    /// The buffer that comes next, and the place in it.
+    index: usize,
+    offset: usize,
+    begun: bool,
+    /// The length of the offer that awaits its answer, or 0.
+    offered: usize,
+}
+
+impl Sending {
+    #[inline]
+    pub fn new(buffers: &[&[u8]]) -> Self {
+        Self {
+            total: buffers.iter().fold(0, |sum, buffer| sum.saturating_add(buffer.len())),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn total(&self) -> usize {
+        self.total
+    }
+
+    pub(crate) fn has_begun(&self) -> bool {
+        self.begun
+    }
+
+    pub(crate) fn has_offered(&self) -> bool {
+        self.offered > 0
+    }
+
+    /// The bytes that come next, as far as one offer can cover them. The last byte is left for the commit.
+    pub(crate) fn offerable<'a>(&mut self, buffers: &[&'a [u8]]) -> &'a [u8] {
+        while self.offset == buffers[self.index].len() {
+            (self.index, self.offset) = (self.index + 1, 0);
+        }
+        let rest = &buffers[self.index][self.offset..];
+        &rest[..rest.len().min(self.total - self.sent - 1).min(MOST_OFFER)]
+    }
+
+    fn gather(&mut self, sink: &mut impl Sink, buffers: &[&[u8]], len: usize) {
+        let mut at = 0;
+        while at < len {
+            let rest = &buffers[self.index][self.offset..];
+            let piece = &rest[..rest.len().min(len - at)];
+            sink.write(at, piece);
+            at += piece.len();
+            (self.index, self.offset) = if piece.len() == rest.len() {
+                (self.index + 1, 0)
+            } else {
+                (self.index, self.offset + piece.len())
+            };
+        }
+        self.sent += len;
+    }
+}
+
+pub struct Writer {
+    geometry: Geometry,
+    max_message: u64,
+    /// The end of the last aborted message. What lies before it is not charged to the window.
+    floor: u64,
+    /// The thread whose message is half-written.
+    turn: Option<usize>,
+    /// Whether anybody has had to wait for the turn since this was last taken.
+    pub turn_wanted: bool,
+    ended: Option<Error>,
+    pub messages: u64,
+    pub bytes: u64,
+}
+
+impl Writer {
+    pub fn new(geometry: Geometry, max_message: u64) -> Self {
+        Self {
+            geometry,
+            max_message,
+            floor: 0,
+            turn: None,
+            turn_wanted: false,
+            ended: None,
+            messages: 0,
+            bytes: 0,
+        }
+    }
+
+    /// Whether `bytes` more keep the unread part of the stream, from `floor` on, within `limit`.
+    #[inline(always)]
+    fn fits(sink: &mut impl Sink, floor: u64, bytes: u64, limit: u64) -> Result<bool> {
+        let end = sink.written() + bytes;
+        Ok(end - sink.consumed(false)?.max(floor) <= limit || end - sink.consumed(true)?.max(floor) <= limit)
+    }
+
+    #[inline(always)]
+    fn fits_window(&self, sink: &mut impl Sink, len: u64) -> Result<bool> {
+        Self::fits(sink, self.floor, len, self.geometry.window + self.geometry.lag)
+    }
+
+    /// Writes a short message if nothing at all stands in its way.
+    #[inline(always)]
+    pub fn try_write(&mut self, sink: &mut impl Sink, parts: &[&[u8]]) -> bool {
+        let len = parts.iter().fold(0, |sum: u64, part| sum.saturating_add(part.len() as u64));
+        let ready = len <= self.geometry.window.min(self.max_message).min(PART as u64)
+            && self.turn.is_none()
+            && self.ended.is_none()
+            && sink.check().is_ok()
+            && matches!(self.fits_window(sink, len), Ok(true));
+        if ready {
+            if let [message] = parts {
+                sink.put(message);
+            } else {
+                let mut at = 0;
+                for part in parts {
+                    sink.write(at, part);
+                    at += part.len();
+                }
+                sink.commit(Record::Whole(at));
+            }
+            self.count(sink, len);
+        }
+        ready
+    }
+
+    #[inline(always)]
+    fn count(&mut self, sink: &mut impl Sink, len: u64) {
+        sink.finished(len);
+        self.messages += 1;
+        self.bytes += len;
+    }
+
+    pub fn step(
+        &mut self,
+        sink: &mut impl Sink,
+        message: &mut Sending,
+        buffers: &[&[u8]],
+    ) -> Result<Step<()>> {
+        if !self.admits(sink, message)? {
+            return Ok(Step::Blocked);
+        }
+        let total = message.total as u64;
+        let in_window = total <= self.geometry.window;
+        let before = message.sent;
+        while message.sent - before < STEP {
+            let len = PART.min(message.total - message.sent).min(STEP - (message.sent - before));
+            let record = if len == message.total { Record::Whole(len) } else { Record::Part(len) };
+            if !in_window && !Self::fits(sink, 0, record.size(), self.geometry.run_ahead)? {
+                break;
+            }
+            if !message.begun && len < message.total {
+                sink.commit(Record::Begin(total));
+                (message.begun, self.turn) = (true, Some(sys::thread_id()));
+            }
+            message.gather(sink, buffers, len);
+            sink.commit(record);
+            if message.sent == message.total {
+                (message.begun, self.turn) = (false, None);
+                self.count(sink, total);
+                return Ok(Step::Done(()));
+            }
+        }
+        Ok(match message.sent - before {
+            0 => Step::Blocked,
+            _ if in_window => Step::Committed,
+            moved => Step::Moved(moved),
+        })
+    }
+
+    /// A message that fits the window waits until all of it fits, and then never blocks or aborts.
+    #[inline(always)]
+    fn admits(&mut self, sink: &mut impl Sink, message: &Sending) -> Result<bool> {
+        self.ended.clone().map_or_else(|| sink.check(), Err)?;
+        let total = message.total as u64;
+        if total > self.max_message {
+            return Err(Error::TooLarge { size: total, limit: self.max_message });
+        }
+        let charge = if total <= self.geometry.window { total } else { 0 };
+        Ok(message.begun || (self.has_turn()? && self.fits_window(sink, charge)?))
+    }
+
+    /// Starts a message that is longer than the window, and sends none of its bytes.
+    pub fn begin(&mut self, sink: &mut impl Sink, message: &mut Sending) -> Result<Step<()>> {
+        if !self.admits(sink, message)? || !Self::fits(sink, 0, HEADER, self.geometry.run_ahead)? {
+            return Ok(Step::Blocked);
+        }
+        sink.commit(Record::Begin(message.total as u64));
+        (message.begun, self.turn) = (true, Some(sys::thread_id()));
+        Ok(Step::Moved(0))
+    }
+
+    /// Offers the next bytes of a message that has begun. Until `answer` has one, it takes no other step.
+    pub fn offer(&mut self, sink: &mut impl Sink, message: &mut Sending, offer: Offer) -> Result<()> {
+        self.admits(sink, message)?;
+        sink.write(0, &offer.payload());
+        sink.commit(Record::Offer(offer.len));
+        sink.commit(Record::Mark);
+        message.offered = offer.len;
+        Ok(())
+    }
+
+    /// The bytes that the reader took of the offer, all or none, once it has said.
+    pub fn answer(&mut self, sink: &mut impl Sink, message: &mut Sending) -> Result<Option<usize>> {
+        self.admits(sink, message)?;
+        let taken = match sink.written() - sink.consumed(true)? {
+            0 => message.offered,
+            HEADER => 0,
+            _ => return Ok(None),
+        };
+        (message.sent, message.offset, message.offered) = (message.sent + taken, message.offset + taken, 0);
+        Ok(Some(taken))
+    }
+
+    fn has_turn(&mut self) -> Result<bool> {
+        if self.turn == Some(sys::thread_id()) {
+            return Err(Error::Invalid("this thread is already half-way through a send on the connection"));
+        }
+        self.turn_wanted |= self.turn.is_some();
+        Ok(self.turn.is_none())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.turn.is_none()
+    }
+
+    pub fn cancel(&mut self, sink: &mut impl Sink, message: &mut Sending) {
+        message.offered = 0;
+        if std::mem::take(&mut message.begun) {
+            self.withdraw(sink);
+        }
+    }
+
+    fn withdraw(&mut self, sink: &mut impl Sink) {
+        if self.turn.take().is_some() && sink.check().is_ok() {
+            sink.commit(Record::Abort);
+            self.floor = sink.written();
+        }
+    }
+
+    /// Ends the stream, withdrawing any half-written message. Later sends fail with `reason`.
+    pub fn end(&mut self, sink: &mut impl Sink, reason: Error) {
+        self.withdraw(sink);
+        if self.ended.replace(reason).is_none() && sink.check().is_ok() {
+            sink.commit(Record::End);
+        }
+    }
+
+    /// Stops without a word to the peer.
+    pub fn discard(&mut self) {
+        (self.turn, self.ended) = (None, Some(Error::CLOSED));
+    }
+}

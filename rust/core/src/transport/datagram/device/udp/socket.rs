@@ -1,0 +1,67 @@
+//! Opening the socket and setting its options.
+
+use std::io;
+use std::net::SocketAddr;
+
+use libc::c_int;
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::sys::checked;
+use crate::sys::fd::Fd;
+
+pub struct Bound {
+    pub fd: Fd,
+    pub address: SocketAddr,
+    /// As the kernel counts it, which includes its own overhead.
+    pub receive_buffer: usize,
+    pub gso: bool,
+    pub gro: bool,
+}
+
+fn set(fd: &Fd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+    // SAFETY: the kernel reads one `c_int`.
+    checked(unsafe {
+        libc::setsockopt(fd.raw(), level, name, (&raw const value).cast(), size_of::<c_int>() as _)
+    })
+    .map(drop)
+}
+
+/// Asks the routing table. Nothing is sent.
+pub fn link_mtu(remote: SocketAddr) -> io::Result<usize> {
+    let fd = Fd::new(Socket::new(Domain::for_address(remote), Type::DGRAM, None)?);
+    SockRef::from(&fd).connect(&remote.into())?;
+    let (level, name) =
+        if remote.is_ipv6() { (libc::SOL_IPV6, libc::IPV6_MTU) } else { (libc::SOL_IP, libc::IP_MTU) };
+    let (mut mtu, mut len): (c_int, _) = (0, size_of::<c_int>() as _);
+    // SAFETY: the kernel writes at most `len` bytes to `mtu`.
+    checked(unsafe { libc::getsockopt(fd.raw(), level, name, (&raw mut mtu).cast(), &mut len) })?;
+    Ok(mtu as usize)
+}
+
+pub fn bind(address: SocketAddr, buffer: usize) -> io::Result<Bound> {
+    let fd = Fd::new(Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?);
+    let socket = SockRef::from(&fd);
+    let wildcard = c_int::from(address.ip().is_unspecified());
+    // Never fragment, and ignore the kernel's idea of the path's MTU: our own probes find it.
+    // An IPv6 socket needs the IPv4 options as well, for its IPv4 peers.
+    set(&fd, libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
+    set(&fd, libc::SOL_IP, libc::IP_RECVERR, 1)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+        set(&fd, libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE)?;
+        set(&fd, libc::SOL_IPV6, libc::IPV6_DONTFRAG, 1)?;
+        set(&fd, libc::SOL_IPV6, libc::IPV6_RECVERR, 1)?;
+        set(&fd, libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, wildcard)?;
+    } else {
+        set(&fd, libc::SOL_IP, libc::IP_PKTINFO, wildcard)?;
+    }
+    let buffer = buffer.min(c_int::MAX as usize / 2);
+    socket.set_recv_buffer_size(buffer)?;
+    socket.set_send_buffer_size(buffer)?;
+    let gso = set(&fd, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
+    let gro = set(&fd, libc::SOL_UDP, libc::UDP_GRO, 1).is_ok();
+    socket.bind(&address.into())?;
+    let address = socket.local_addr()?.as_socket().unwrap_or(address);
+    let receive_buffer = socket.recv_buffer_size()?;
+    Ok(Bound { fd, address, receive_buffer, gso, gro })
+}

@@ -1,0 +1,318 @@
+//! All the connections of one endpoint, over its devices. Time is passed in; `hub` decides who calls.
+
+mod entries;
+mod entry;
+mod input;
+mod output;
+mod peers;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashSet, VecDeque};
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use self::entries::Entries;
+
+pub(crate) use self::entry::{Entry, Stream};
+use self::input::Senders;
+pub(crate) use self::output::Pace;
+use self::output::{Holding, Outgoing};
+pub use self::peers::PeerPath;
+use self::peers::Peers;
+use crate::Error;
+use crate::counters::counters;
+use crate::sys::time::{MICROSECOND, NEVER};
+use crate::transport::datagram::completion::QueuePair;
+use crate::transport::datagram::device::{Address, Received};
+use crate::transport::datagram::reliable::ChannelStats;
+use crate::transport::datagram::reliable::queue::BlockPool;
+use crate::transport::datagram::wire;
+use crate::wake::signal::Signal;
+
+/// Past this many unread events, those that the network can cause are dropped, to be sent again.
+const MAX_EVENTS: usize = 16384;
+/// How soon a device that was full is tried again.
+const DEVICE_RETRY: u64 = 100 * MICROSECOND;
+
+counters! {
+    EngineStats {
+        packets_sent,
+        packets_received,
+        bad_checksum,
+        malformed,
+        unknown_connection,
+        /// Control packets that found a queue full.
+        control_dropped,
+        /// Sends that failed here, and ICMP errors.
+        undelivered,
+        connections_lost,
+        mtu_lowered,
+        /// In messages of connections that ended before the peer had confirmed them.
+        unconfirmed_bytes,
+    }
+}
+
+/// News for the connection manager.
+#[derive(Debug)]
+pub enum Event {
+    Control {
+        from: Address,
+        message: Vec<u8>,
+    },
+    /// A control message failed. Only its start is given.
+    Undelivered {
+        to: Address,
+        errno: i32,
+        message: Vec<u8>,
+    },
+    /// The peer is using a connection that we have not yet established.
+    Early {
+        id: u64,
+        from: Address,
+    },
+    Lost {
+        id: u64,
+        reason: Error,
+    },
+    /// The connection is gone from the engine. `unreported` bytes were lost with no caller there to be told.
+    Released {
+        id: u64,
+        lost: bool,
+        unreported: u64,
+    },
+    DeviceDown(String),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Entry(u64),
+    Mtu(u64),
+}
+
+pub(crate) struct Engine {
+    id: u64,
+    peer_timeout: u64,
+    pub queue_pairs: Vec<QueuePair>,
+    entries: Entries,
+    peers: Peers,
+    blocks: BlockPool,
+    /// Lazy: an owner that wants a later time leaves its entry, and sets a new one when that comes up.
+    timers: BinaryHeap<Reverse<(u64, Timer)>>,
+    /// Connections with something to do, in turn, and those among them that found their device full.
+    runnable: VecDeque<u64>,
+    starved: Vec<u64>,
+    holding: Holding,
+    outbox: VecDeque<Outgoing>,
+    senders: Senders,
+    arrivals: Vec<Received>,
+    events: Vec<Event>,
+    /// Digests of the control messages among the events.
+    waiting_control: HashSet<u64>,
+    /// Notified of new events.
+    pub signal: Arc<Signal>,
+    pub stats: EngineStats,
+    /// Of the connections that are gone.
+    past_stats: ChannelStats,
+    /// Connections that ended with unconfirmed messages and no caller to tell, and the last one's reason.
+    pub unreported: (u64, Option<Error>),
+}
+
+impl Engine {
+    pub fn new(id: u64, queue_pairs: Vec<QueuePair>, peer_timeout: u64) -> Self {
+        Self {
+            id,
+            peer_timeout,
+            queue_pairs,
+            entries: Entries::default(),
+            peers: Peers::default(),
+            blocks: BlockPool::default(),
+            timers: BinaryHeap::new(),
+            runnable: VecDeque::new(),
+            starved: Vec::new(),
+            holding: Holding::default(),
+            outbox: VecDeque::new(),
+            senders: Senders::default(),
+            arrivals: Vec::new(),
+            events: Vec::new(),
+            waiting_control: HashSet::new(),
+            signal: Arc::default(),
+            stats: EngineStats::default(),
+            past_stats: ChannelStats::default(),
+            unreported: (0, None),
+        }
+    }
+
+    /// One bounded round of everything. Returns whether it is worth calling again at once.
+    pub fn poll(&mut self, now: u64) -> bool {
+        let received = self.receive(now);
+        self.expire(now);
+        self.runnable.extend(self.starved.drain(..));
+        self.transmit(now);
+        received || !self.runnable.is_empty()
+    }
+
+    fn expire(&mut self, now: u64) {
+        while let Some(&Reverse((at, timer))) = self.timers.peek().filter(|next| next.0.0 <= now) {
+            self.timers.pop();
+            match timer {
+                Timer::Entry(id) => self.entry_timer(id, at, now),
+                Timer::Mtu(peer) => self.mtu_timer(peer, at, now),
+            }
+        }
+        if now >= self.peers.next_tick {
+            self.keepalive_tick(now);
+        }
+    }
+
+    fn entry_timer(&mut self, id: u64, at: u64, now: u64) {
+        let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.timer_at == at) else { return };
+        entry.timer_at = NEVER;
+        entry.on_timer(now);
+        if entry.channel.sender.stalled_for >= self.peer_timeout {
+            let reason = self.silence(id, "has confirmed nothing");
+            self.fail(id, reason);
+        }
+        self.touch(id);
+    }
+
+    /// When `poll` must next be called, if nothing arrives before.
+    pub fn deadline(&mut self, now: u64) -> u64 {
+        let waiting = !self.starved.is_empty() || !self.outbox.is_empty();
+        let retry = if waiting || self.queue_pairs.iter_mut().any(QueuePair::needs_polling) {
+            now + DEVICE_RETRY
+        } else {
+            NEVER
+        };
+        let timer =
+            if self.runnable.is_empty() { self.timers.peek().map_or(NEVER, |next| next.0.0) } else { now };
+        timer.min(retry).min(self.peers.next_tick)
+    }
+
+    /// Queues a connection for the next `transmit`.
+    pub fn touch(&mut self, id: u64) {
+        if self.entries.get_mut(&id).is_some_and(|entry| !std::mem::replace(&mut entry.queued, true)) {
+            self.runnable.push_back(id);
+        }
+    }
+
+    fn report(&mut self, event: Event) {
+        if matches!(event, Event::Control { .. } | Event::Undelivered { .. })
+            && self.events.len() >= MAX_EVENTS
+        {
+            self.stats.control_dropped += 1;
+        } else {
+            self.events.push(event);
+            self.signal.notify();
+        }
+    }
+
+    /// A manager that has fallen behind must not fall further for the retries that this causes.
+    fn report_control(&mut self, from: Address, message: &[u8]) {
+        let digest = self.waiting_control.hasher().hash_one((from, message));
+        if self.events.len() >= MAX_EVENTS || self.waiting_control.insert(digest) {
+            self.report(Event::Control { from, message: message.to_vec() });
+        }
+    }
+
+    pub fn take_events(&mut self) -> Vec<Event> {
+        self.waiting_control.clear();
+        std::mem::take(&mut self.events)
+    }
+
+    pub fn send_control(&mut self, to: Address, message: &[u8]) {
+        self.send_packet(to, wire::control(message), 0, 0);
+    }
+
+    /// Starts to take and acknowledge a connection's data.
+    pub fn open(&mut self, id: u64, remote_id: u64, route: Address, window: u64) {
+        self.entries.add(id, Entry::new(remote_id, route, window));
+    }
+
+    #[inline]
+    pub fn entry(&mut self, id: u64) -> Option<&mut Entry> {
+        self.entries.get_mut(&id)
+    }
+
+    #[inline]
+    pub fn stream(&mut self, id: u64) -> Option<Stream<'_>> {
+        Some(Stream::new(self.entries.get_mut(&id)?, &mut self.blocks))
+    }
+
+    /// The peer will send no more. What has arrived stays readable.
+    pub fn fail(&mut self, id: u64, reason: Error) {
+        let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.failure.is_none()) else { return };
+        if !entry.peer_has_closed() {
+            self.stats.connections_lost += 1;
+            self.events.push(Event::Lost { id, reason: reason.clone() });
+            self.signal.notify();
+        }
+        entry.fail(reason);
+        self.leave_peer(id);
+        self.touch(id);
+    }
+
+    /// Forgets a connection at once, and tells the peer so.
+    pub fn abort(&mut self, id: u64) {
+        if let Some(entry) = self.entries.get(&id).filter(|entry| entry.failure.is_none()) {
+            self.send_packet(entry.route, wire::reset(entry.remote_id, self.id), 0, 0);
+        }
+        self.remove(id);
+    }
+
+    /// Forgets a connection. The peer finds out when it next asks.
+    pub fn remove(&mut self, id: u64) {
+        self.leave_peer(id);
+        let Some(mut entry) = self.entries.remove(&id) else { return };
+        let unconfirmed = entry.unconfirmed();
+        self.stats.unconfirmed_bytes += unconfirmed.unwrap_or(0);
+        let unreported = unconfirmed.filter(|_| entry.orphaned);
+        if let Some(bytes) = unreported {
+            self.unreported = (self.unreported.0 + bytes, Some(entry.send_error().unwrap_or(Error::Timeout)));
+        }
+        self.past_stats.add(&entry.channel.stats);
+        entry.channel.release(&mut self.blocks);
+        entry.signal.notify();
+        if entry.established {
+            self.report(Event::Released {
+                id,
+                lost: entry.failure.is_some(),
+                unreported: unreported.unwrap_or(0),
+            });
+        }
+    }
+
+    /// Whether every connection's close has got as far as anybody should wait for.
+    pub fn is_settled(&mut self, now: u64) -> bool {
+        self.entries.values_mut().all(|entry| !entry.established || entry.is_settled(now))
+    }
+
+    fn ids(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<u64> {
+        self.entries.iter().filter(|(_, entry)| wanted(entry)).map(|(&id, _)| id).collect()
+    }
+
+    pub fn remove_finished(&mut self) {
+        self.ids(|entry| entry.orphaned && entry.is_finished()).into_iter().for_each(|id| self.remove(id));
+    }
+
+    pub fn abort_all(&mut self, now: u64) {
+        for id in self.ids(|_| true) {
+            if let Some(entry) = self.entry(id) {
+                entry.orphaned = true;
+            }
+            self.abort(id);
+            self.transmit(now);
+        }
+    }
+
+    pub fn counters(&mut self) -> Vec<(&'static str, u64)> {
+        let mut channels = self.past_stats;
+        self.entries.values().for_each(|entry| channels.add(&entry.channel.stats));
+        let mut ring = crate::transport::datagram::send_ring::RingStats::default();
+        self.queue_pairs.iter().for_each(|queue_pair| ring.add(&queue_pair.stats()));
+        let connections = self.entries.values().filter(|entry| entry.established).count();
+        let mut all = vec![("connections", connections as u64), ("peers", self.peers.count() as u64)];
+        all.extend([self.stats.list(), channels.list(), ring.list()].concat());
+        self.queue_pairs.iter_mut().for_each(|queue_pair| all.extend(queue_pair.device().counters()));
+        all
+    }
+}

@@ -1,0 +1,243 @@
+//! Packets going out: whose turn it is, and which small messages wait to share a datagram.
+
+use std::cmp::Reverse;
+
+use super::{Engine, Entry, Timer};
+use crate::sys::time::MICROSECOND;
+use crate::transport::datagram::completion::{QueuePair, Train};
+use crate::transport::datagram::device::Address;
+use crate::transport::datagram::reliable::Shape;
+use crate::transport::datagram::wire::{self, MIN_MTU};
+
+const MAX_OUTBOX: usize = 32768;
+/// The trains that one connection sends before the next has its turn, and that one round sends in all.
+const TURN: usize = 4;
+const ROUND: usize = 64;
+/// Writes closer together than this are a burst, and are packed.
+const BURST_GAP: u64 = 5 * MICROSECOND;
+/// Packed messages leave when the first is this old, or when they would fill a train.
+const HOLD_TIME: u64 = 65 * MICROSECOND;
+const HOLD_BYTES: u64 = 56 << 10;
+
+/// How many writes may join held ones without a look at the clock. The lease's timer bounds their wait.
+const UNTIMED_WRITES: u64 = 15;
+
+/// A packet that belongs to no stream.
+pub(super) struct Outgoing {
+    to: Address,
+    packet: Vec<u8>,
+    padded_len: usize,
+    owner: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Holding {
+    ids: Vec<u64>,
+    bytes: u64,
+    since: u64,
+    last_write: u64,
+    untimed: u64,
+    /// Goes up whenever a caller pauses or waits: the next message of each connection is then urgent.
+    burst: u64,
+}
+
+/// What became of a write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    /// It went at once.
+    Quiet,
+    /// It went, and more is likely to follow.
+    Streaming,
+    /// It waits for company. The caller must see to it that `release_held` comes soon.
+    Held,
+}
+
+fn queue_pair_for<'a>(queue_pairs: &'a mut [QueuePair], address: &Address) -> Option<&'a mut QueuePair> {
+    let index = queue_pairs.iter_mut().position(|queue_pair| queue_pair.device().reaches(address))?;
+    queue_pairs.get_mut(index)
+}
+
+fn send_single(queue_pair: &mut QueuePair, to: Address, packet: &[u8], len: usize, owner: u64) -> bool {
+    let Some(mut fragment) = queue_pair.reserve(len) else { return false };
+    let buffer = &mut fragment.bytes_mut()[..len];
+    buffer[..packet.len()].copy_from_slice(packet);
+    buffer[packet.len()..].fill(0);
+    if queue_pair.limits.needs_checksum {
+        wire::seal(buffer);
+    }
+    queue_pair.send(Train { fragment, len, segment: len, to, owner });
+    true
+}
+
+enum Turn {
+    Finished,
+    HasMore,
+    Starved,
+}
+
+/// Sends what the connection has and may send. `packets` counts them.
+fn take_turn(
+    entry: &mut Entry,
+    id: u64,
+    queue_pair: &mut QueuePair,
+    mtu: usize,
+    budget: u32,
+    now: u64,
+    packets: &mut u64,
+) -> Turn {
+    let (channel, limits) = (&mut entry.channel, queue_pair.limits);
+    let mtu = mtu.min(limits.max_datagram).max(MIN_MTU);
+    let shape = Shape { mtu, max_packets: (limits.max_train / mtu).clamp(1, limits.max_segments) };
+    let mut bytes = 0;
+    while let Some(plan) = channel.plan(shape, budget, now) {
+        if bytes >= TURN * limits.max_train.max(16 << 10) {
+            return Turn::HasMore;
+        }
+        let (len, segment) = (plan.len, plan.segment);
+        let Some(mut fragment) = queue_pair.reserve(len) else { return Turn::Starved };
+        channel.write(plan, &mut fragment.bytes_mut()[..len], entry.remote_id, limits.needs_checksum, now);
+        queue_pair.send(Train { fragment, len, segment, to: entry.route, owner: id });
+        *packets += len.div_ceil(segment) as u64;
+        bytes += len;
+    }
+    if channel.receiver.ack_at() <= now {
+        let mut packet = [0; MIN_MTU];
+        let ack = channel.receiver.ack(budget, channel.sender.stopping(), now);
+        let len = wire::write_ack(&mut packet, entry.remote_id, &ack);
+        if !send_single(queue_pair, entry.route, &packet[..len], len, id) {
+            return Turn::Starved;
+        }
+        channel.receiver.acked();
+        *packets += 1;
+    }
+    Turn::Finished
+}
+
+impl Engine {
+    pub(super) fn send_packet(&mut self, to: Address, packet: Vec<u8>, padded_len: usize, owner: u64) {
+        if self.outbox.len() < MAX_OUTBOX {
+            let outgoing = Outgoing { to, padded_len: padded_len.max(packet.len()), packet, owner };
+            self.outbox.push_back(outgoing);
+        } else {
+            self.stats.control_dropped += 1;
+        }
+    }
+
+    /// One bounded round of sending.
+    pub fn transmit(&mut self, now: u64) {
+        for _ in 0..self.runnable.len().min(ROUND) {
+            if let Some(id) = self.runnable.pop_front() {
+                self.serve(id, now);
+            }
+        }
+        while let Some(Outgoing { to, packet, padded_len, owner }) = self.outbox.front() {
+            match queue_pair_for(&mut self.queue_pairs, to)
+                .filter(|queue_pair| *padded_len <= queue_pair.limits.max_train)
+            {
+                Some(queue_pair) => {
+                    if !send_single(queue_pair, *to, packet, *padded_len, *owner) {
+                        break;
+                    }
+                    self.stats.packets_sent += 1;
+                }
+                None => self.stats.undelivered += 1,
+            }
+            self.outbox.pop_front();
+        }
+        self.queue_pairs.iter_mut().for_each(QueuePair::doorbell);
+    }
+
+    fn serve(&mut self, id: u64, now: u64) {
+        let Some(entry) = self.entries.get_mut(&id) else { return };
+        let heard = std::mem::take(&mut entry.heard);
+        if (heard && entry.link.is_none()) || entry.is_closing() {
+            entry.signal.notify();
+        }
+        let mut peer = entry.peer.and_then(|key| self.peers.get(key));
+        if let Some(peer) = &mut peer {
+            peer.heard |= heard;
+        }
+        let mtu = peer.map_or(MIN_MTU, |peer| peer.mtu.current);
+        let mut turn = Turn::Finished;
+        if entry.failure.is_none()
+            && let Some(queue_pair) = queue_pair_for(&mut self.queue_pairs, &entry.route)
+        {
+            let budget = self.senders.share(queue_pair.limits.receive_capacity);
+            turn = take_turn(entry, id, queue_pair, mtu, budget, now, &mut self.stats.packets_sent);
+            let deadline = entry.channel.deadline();
+            if deadline < entry.timer_at && matches!(turn, Turn::Finished) {
+                entry.timer_at = deadline;
+                self.timers.push(Reverse((deadline, Timer::Entry(id))));
+            }
+        }
+        entry.forget_confirmed();
+        match turn {
+            Turn::Finished => entry.queued = false,
+            Turn::HasMore => self.runnable.push_back(id),
+            Turn::Starved => self.starved.push(id),
+        }
+        if entry.orphaned && entry.is_finished() {
+            self.remove(id);
+        } else if entry.channel.sender.suspects_black_hole() {
+            self.check_path(id, now);
+        }
+    }
+
+    /// The short way for a write to a connection that is already held. If `false`, `wrote` must follow.
+    #[inline]
+    pub fn joins_held(&mut self, bytes: u64) -> bool {
+        let holding = &mut self.holding;
+        let joins = holding.untimed < UNTIMED_WRITES && holding.bytes + bytes < HOLD_BYTES;
+        if joins {
+            (holding.untimed, holding.bytes) = (holding.untimed + 1, holding.bytes + bytes);
+        }
+        joins
+    }
+
+    /// The program has added `bytes` to a connection's stream.
+    #[inline]
+    pub fn wrote(&mut self, id: u64, bytes: u64, now: u64) -> Pace {
+        let holding = &mut self.holding;
+        let Some(entry) = self.entries.get_mut(&id) else { return Pace::Quiet };
+        let writes = std::mem::take(&mut holding.untimed) + 1;
+        holding.burst += u64::from(now.saturating_sub(holding.last_write) >= writes * BURST_GAP);
+        holding.last_write = now;
+        let (last_at, last_burst) = std::mem::replace(&mut entry.last_write, (now, holding.burst));
+        let streaming = last_burst == holding.burst && now.saturating_sub(last_at) < 4 * HOLD_TIME;
+        if holding.ids.is_empty() {
+            (holding.since, holding.bytes) = (now, 0);
+        }
+        holding.bytes += bytes;
+        if !std::mem::replace(&mut entry.held, true) {
+            holding.ids.push(id);
+        }
+        if streaming && holding.bytes < HOLD_BYTES && now.saturating_sub(holding.since) < HOLD_TIME {
+            return Pace::Held;
+        }
+        self.release_held();
+        self.transmit(now);
+        if streaming || bytes >= HOLD_BYTES { Pace::Streaming } else { Pace::Quiet }
+    }
+
+    /// The time spent sending is no pause of the program's.
+    pub fn resume_burst(&mut self, now: u64) {
+        self.holding.last_write = now;
+    }
+
+    /// Somebody is about to wait, perhaps for the answer to what is being held.
+    pub fn end_burst(&mut self) {
+        self.holding.burst += 1;
+        self.release_held();
+    }
+
+    pub fn release_held(&mut self) {
+        let mut ids = std::mem::take(&mut self.holding.ids);
+        for id in ids.drain(..) {
+            if let Some(entry) = self.entries.get_mut(&id) {
+                entry.held = false;
+                self.touch(id);
+            }
+        }
+        self.holding.ids = ids;
+    }
+}

@@ -1,0 +1,242 @@
+//! What connections to one endpoint have in common: its liveness and the path's MTU.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+use std::sync::Arc;
+
+use super::{Engine, Timer};
+use crate::Error;
+use crate::sys::time::NEVER;
+use crate::transport::datagram::device::Address;
+use crate::transport::datagram::reliable::mtu::PathMtu;
+use crate::transport::datagram::wire;
+use crate::transport::shm::Link;
+
+/// `peer_timeout` is cut into this many ticks. Silence is counted in ticks that ran, so a process that
+/// was itself stopped blames nobody.
+const TICKS: u64 = 32;
+const FATAL_TICKS: u64 = TICKS - 1;
+/// A lively peer is still asked about some of its connections every so many ticks, in case it gave them up.
+const AUDIT_TICKS: u64 = 16;
+const AUDIT_MEMBERS: usize = 16;
+/// With more peers than this, pings start later.
+const FEW_PEERS: usize = 64;
+
+/// Where an established connection's packets go.
+pub struct PeerPath {
+    pub route: Address,
+    pub endpoint: u64,
+    pub initial_mtu: usize,
+    pub mtu_ladder: Vec<usize>,
+}
+
+pub(super) struct Peer {
+    route: Address,
+    endpoint: u64,
+    members: BTreeSet<u64>,
+    last_pinged: u64,
+    pub heard: bool,
+    silent_ticks: u64,
+    last_errno: Option<i32>,
+    pub mtu: PathMtu,
+    mtu_wanted: bool,
+    mtu_timer_at: u64,
+}
+
+pub(super) struct Peers {
+    by_key: BTreeMap<u64, Peer>,
+    keys: HashMap<(Address, u64), u64>,
+    last_key: u64,
+    ticks: u64,
+    pub next_tick: u64,
+}
+
+impl Default for Peers {
+    fn default() -> Self {
+        Self { by_key: BTreeMap::new(), keys: HashMap::new(), last_key: 0, ticks: 0, next_tick: NEVER }
+    }
+}
+
+impl Peers {
+    #[inline]
+    pub fn get(&mut self, key: u64) -> Option<&mut Peer> {
+        self.by_key.get_mut(&key)
+    }
+
+    pub fn count(&self) -> usize {
+        self.by_key.len()
+    }
+}
+
+impl Engine {
+    /// Makes an open connection a member of its peer.
+    pub fn establish(&mut self, id: u64, path: PeerPath, link: Option<Arc<Link>>, now: u64) {
+        let Some(entry) = self.entries.get_mut(&id) else { return };
+        (entry.established, entry.route, entry.link) = (true, path.route, link);
+        if let Some(failure) = entry.failure.take() {
+            return entry.fail(failure);
+        }
+        let peers = &mut self.peers;
+        peers.last_key += 1;
+        let key = *peers.keys.entry((path.route, path.endpoint)).or_insert(peers.last_key);
+        let peer = peers.by_key.entry(key).or_insert_with(|| Peer {
+            route: path.route,
+            endpoint: path.endpoint,
+            members: BTreeSet::new(),
+            last_pinged: 0,
+            heard: true,
+            silent_ticks: 0,
+            last_errno: None,
+            mtu: PathMtu::new(path.initial_mtu, &path.mtu_ladder),
+            mtu_wanted: false,
+            mtu_timer_at: NEVER,
+        });
+        peer.members.insert(id);
+        (peer.heard, entry.peer) = (true, Some(key));
+        peers.next_tick = peers.next_tick.min(now + self.peer_timeout / TICKS);
+        if entry.link.is_none() && !std::mem::replace(&mut peer.mtu_wanted, true) {
+            peer.mtu.try_largest(now);
+            self.probe_mtu(key, now);
+        }
+    }
+
+    pub(super) fn leave_peer(&mut self, id: u64) {
+        let Some(key) = self.entries.get_mut(&id).and_then(|entry| entry.peer.take()) else { return };
+        let Some(peer) = self.peers.get(key) else { return };
+        peer.members.remove(&id);
+        if peer.members.is_empty() {
+            let name = (peer.route, peer.endpoint);
+            self.peers.keys.remove(&name);
+            self.peers.by_key.remove(&key);
+        }
+    }
+
+    fn peer_of(&mut self, id: u64) -> Option<(u64, &mut Peer)> {
+        let key = self.entries.get(&id)?.peer?;
+        Some((key, self.peers.get(key)?))
+    }
+
+    pub fn mtu(&mut self, id: u64) -> Option<usize> {
+        self.peer_of(id).map(|(_, peer)| peer.mtu.current)
+    }
+
+    fn ping(&mut self, id: u64, size: usize) {
+        if let Some(entry) = self.entries.get(&id) {
+            self.send_packet(entry.route, wire::ping(entry.remote_id, id), size, id);
+        }
+    }
+
+    /// Pings in the name of each member in turn.
+    fn ping_peer(&mut self, key: u64, size: usize) {
+        let Some(peer) = self.peers.get(key) else { return };
+        let later = peer.members.range(peer.last_pinged..).find(|&&id| id != peer.last_pinged);
+        if let Some(&id) = later.or(peer.members.first()) {
+            peer.last_pinged = id;
+            self.ping(id, size);
+        }
+    }
+
+    fn fail_peer(&mut self, key: u64, reason: &Error) {
+        while let Some(id) = self.peers.get(key).and_then(|peer| peer.members.pop_first()) {
+            self.fail(id, reason.clone());
+        }
+    }
+
+    pub(super) fn silence(&mut self, id: u64, what: &str) -> Error {
+        let seconds = self.peer_timeout as f64 / 1e9;
+        let errno = self.peer_of(id).and_then(|(_, peer)| peer.last_errno);
+        let detail =
+            errno.map(|errno| format!("; the last send failed: {}", io::Error::from_raw_os_error(errno)));
+        Error::lost(format!("the peer {what} for {seconds} s (peer_timeout){}", detail.unwrap_or_default()))
+    }
+
+    pub(super) fn keepalive_tick(&mut self, now: u64) {
+        let (tick, peers) = ((self.peer_timeout / TICKS).max(2), &mut self.peers);
+        peers.ticks += 1;
+        peers.next_tick =
+            if peers.count() == 0 { NEVER } else { (peers.next_tick + tick).max(now + tick / 2) };
+        let patience = if peers.count() <= FEW_PEERS { 2 } else { 6 };
+        let (mut quiet, mut dead) = (Vec::new(), Vec::new());
+        for (&key, peer) in &mut peers.by_key {
+            peer.silent_ticks = if std::mem::take(&mut peer.heard) { 0 } else { peer.silent_ticks + 1 };
+            let audit = peer.members.len() > 1 && (peers.ticks + key).is_multiple_of(AUDIT_TICKS);
+            if peer.silent_ticks >= FATAL_TICKS {
+                dead.extend(peer.members.first().map(|&id| (key, id)));
+            } else if audit {
+                quiet.extend(std::iter::repeat_n(key, peer.members.len().min(AUDIT_MEMBERS)));
+            } else if peer.silent_ticks >= patience + key % 3 {
+                quiet.push(key);
+            } else if peer.silent_ticks == 0 {
+                peer.last_errno = None;
+            }
+        }
+        quiet.into_iter().for_each(|key| self.ping_peer(key, 0));
+        for (key, id) in dead {
+            let reason = self.silence(id, "has been silent");
+            self.fail_peer(key, &reason);
+        }
+    }
+
+    /// A stream stands still. Either the peer has forgotten it, or packets of this size no longer arrive.
+    pub(super) fn check_path(&mut self, id: u64, now: u64) {
+        self.ping(id, 0);
+        if let Some((key, peer)) = self.peer_of(id) {
+            peer.mtu.verify(now);
+            self.probe_mtu(key, now);
+        }
+    }
+
+    pub(super) fn mtu_timer(&mut self, key: u64, at: u64, now: u64) {
+        if let Some(peer) = self.peers.get(key).filter(|peer| peer.mtu_timer_at == at) {
+            peer.mtu_timer_at = NEVER;
+            self.probe_mtu(key, now);
+        }
+    }
+
+    fn probe_mtu(&mut self, key: u64, now: u64) {
+        let Some(peer) = self.peers.get(key) else { return };
+        let sizes = if now >= peer.mtu.due { peer.mtu.round(now) } else { Vec::new() };
+        if peer.mtu.due < peer.mtu_timer_at {
+            peer.mtu_timer_at = peer.mtu.due;
+            self.timers.push(Reverse((peer.mtu.due, Timer::Mtu(key))));
+        }
+        sizes.into_iter().for_each(|size| self.ping_peer(key, size));
+    }
+
+    pub(super) fn on_pong(&mut self, id: u64, size: usize, now: u64) {
+        let Some((key, peer)) = self.peer_of(id) else { return };
+        let before = peer.mtu.current;
+        peer.mtu.on_pong(size, now);
+        let lowered = peer.mtu.current < before;
+        self.stats.mtu_lowered += u64::from(lowered);
+        self.probe_mtu(key, now);
+    }
+
+    pub(super) fn on_reset(&mut self, id: u64, endpoint: u64) {
+        match self.peer_of(id) {
+            Some((key, peer)) if peer.endpoint != endpoint => {
+                self.fail_peer(key, &Error::lost("the peer is gone, and another endpoint has its address"));
+            }
+            found => {
+                let key = found.map(|(key, peer)| {
+                    peer.heard = true;
+                    key
+                });
+                self.fail(id, Error::lost("the peer aborted the connection"));
+                // A peer that took us for dead has given up the others too, so each reset asks about the next.
+                key.into_iter().for_each(|key| self.ping_peer(key, 0));
+            }
+        }
+    }
+
+    /// A packet of this connection failed. Only a report that is `proved` to be about it can end it.
+    pub(super) fn on_undelivered(&mut self, id: u64, errno: i32, proved: bool) {
+        let Some((key, peer)) = self.peer_of(id) else { return };
+        if errno == libc::ECONNREFUSED && proved {
+            self.fail_peer(key, &Error::lost("the peer is gone: nothing has its port any more"));
+        } else if errno != libc::EMSGSIZE || !proved {
+            peer.last_errno = Some(errno);
+        }
+    }
+}

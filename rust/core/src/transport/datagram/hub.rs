@@ -1,0 +1,370 @@
+//! Who polls, who sleeps, and who wakes whom.
+//!
+//! The I/O thread sleeps on the devices and one timer. A caller that busy-polls takes a lease:
+//! the devices leave the thread's epoll set, and the timer becomes a dead man's switch that the caller keeps
+//! pushing ahead. When it fires, the thread takes over again and sends whatever was being held.
+
+use std::io;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, TryLockError};
+
+use crate::sys::fd::{Epoll, Timer};
+use crate::sys::lock;
+use crate::sys::time::{Clock, MICROSECOND, NEVER};
+use crate::transport::datagram::engine::{Engine, Pace, Stream};
+use crate::{Error, Result};
+
+const LEASE: u64 = 300 * MICROSECOND;
+/// While messages are held, or other threads depend on the polling.
+const SHORT_LEASE: u64 = 100 * MICROSECOND;
+/// The connection manager's, which must outlast its work in Python between two polls.
+const MANAGER_LEASE: u64 = 1000 * MICROSECOND;
+const RENEW_BEFORE: u64 = 30 * MICROSECOND;
+/// A caller that polls twice within this time is busy-polling, and takes the lease.
+const BUSY_POLL_GAP: u64 = 50 * MICROSECOND;
+/// A write this large takes the lease, so that its acks do not wake the I/O thread.
+const LONG_WRITE: u64 = 128 << 10;
+/// A write below this size is likely to be followed by more, which will be packed with it.
+const SHORT_WRITE: u64 = 16 << 10;
+
+struct State {
+    engine: Engine,
+    /// `None` in virtual time, and once stopped.
+    alarm: Option<Alarm>,
+    leased: bool,
+    last_poll: u64,
+    last_renewal: u64,
+    /// Callers that are asleep until somebody polls for them.
+    parked: usize,
+    /// The connection manager holds the lease, whoever else comes and goes.
+    managed: bool,
+}
+
+struct Alarm {
+    epoll: std::sync::Arc<Epoll>,
+    timer: Timer,
+    at: u64,
+    /// It has been set to end the thread, which a caller that is still polling must not undo.
+    is_final: bool,
+}
+
+impl Alarm {
+    fn set(&mut self, at: u64) {
+        if !self.is_final && std::mem::replace(&mut self.at, at) != at {
+            self.timer.set(at);
+        }
+    }
+}
+
+impl State {
+    fn watch_devices(&mut self, watch: bool) {
+        let Some(alarm) = &self.alarm else { return };
+        let change = if watch { Epoll::add } else { Epoll::remove };
+        let descriptors = self.engine.queue_pairs.iter().filter_map(|queue_pair| queue_pair.descriptor);
+        let failures = descriptors.filter(|&fd| {
+            change(&alarm.epoll, fd).is_err_and(|error| error.kind() != io::ErrorKind::AlreadyExists)
+        });
+        // If the kernel has no memory to watch a device again, the lease goes on and the timer does the polling.
+        self.leased = failures.count() > 0 || !watch;
+    }
+
+    #[inline]
+    fn hold_lease(&mut self, short: bool, now: u64) {
+        if !self.leased {
+            self.watch_devices(false);
+        }
+        if self.managed && !short {
+            return;
+        }
+        let until = now + if short || self.parked > 0 { SHORT_LEASE } else { LEASE };
+        // The caller will probably be away for as long as it was last time.
+        let away = now.saturating_sub(std::mem::replace(&mut self.last_renewal, now));
+        let good = now + RENEW_BEFORE + 2 * away..=until;
+        if let Some(alarm) = self.alarm.as_mut().filter(|alarm| !good.contains(&alarm.at)) {
+            alarm.set(until);
+        }
+    }
+
+    /// Makes sure that the thread wakes for the engine's next timer. A lease ends soon enough by itself.
+    fn keep_timers(&mut self, now: u64) {
+        if let Some(alarm) = self.alarm.as_mut().filter(|_| !self.leased) {
+            alarm.set(alarm.at.min(self.engine.deadline(now)));
+        }
+    }
+
+    /// Leaves the devices to the thread.
+    fn hand_over(&mut self, now: u64) {
+        self.managed = false;
+        if self.leased {
+            self.watch_devices(true);
+        }
+        self.engine.end_burst();
+        self.engine.queue_pairs.iter_mut().for_each(|queue_pair| queue_pair.device().arm());
+        let next = if self.engine.poll(now) { now } else { self.engine.deadline(now) };
+        if let Some(alarm) = &mut self.alarm {
+            alarm.set(next.min(if self.leased { now + LEASE } else { NEVER }));
+        }
+    }
+
+    fn end_lease(&mut self, clock: &Clock) {
+        self.last_poll = 0;
+        if self.leased {
+            self.hand_over(clock.now());
+        }
+    }
+
+    #[inline(never)]
+    fn wrote(&mut self, clock: &Clock, id: u64, bytes: u64) {
+        let now = clock.now();
+        match self.engine.wrote(id, bytes, now) {
+            Pace::Held => self.hold_lease(true, now),
+            pace => {
+                if pace == Pace::Streaming {
+                    self.poll_as_caller(clock, Some(bytes));
+                }
+                self.keep_timers(now);
+                self.engine.resume_burst(clock.now());
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn has_read(&mut self, clock: &Clock, id: u64) {
+        self.engine.touch(id);
+        self.engine.release_held();
+        self.poll_as_caller(clock, None);
+    }
+
+    /// `wrote` is the size of the write that this follows, if any.
+    fn poll_as_caller(&mut self, clock: &Clock, wrote: Option<u64>) {
+        // More packing follows a short write, and each change of the lease's length would cost a system call.
+        let short = wrote.is_some_and(|bytes| bytes < SHORT_WRITE);
+        let mut now = clock.now();
+        if wrote >= Some(LONG_WRITE) || self.leased || now.saturating_sub(self.last_poll) < BUSY_POLL_GAP {
+            self.hold_lease(short, now);
+        }
+        let sent = self.engine.stats.packets_sent;
+        self.engine.poll(now);
+        // Sending can outlast the lease, and the caller has not been away.
+        if self.engine.stats.packets_sent != sent {
+            now = clock.now();
+            if self.leased {
+                self.hold_lease(short, now);
+            }
+        }
+        self.last_poll = now;
+        self.keep_timers(now);
+    }
+}
+
+/// An endpoint's engine, behind its lock.
+pub struct Hub {
+    state: Mutex<State>,
+    /// Threads that wait for the lock. Those that poll in a loop stand back for them.
+    contenders: AtomicUsize,
+    pub clock: Clock,
+    pub spin_time: u64,
+}
+
+impl Hub {
+    pub fn new(engine: Engine, clock: Clock, spin_time: u64) -> io::Result<Self> {
+        let mut alarm = None;
+        if matches!(clock, Clock::Real) {
+            let (epoll, timer) = (Epoll::new()?, Timer::new()?);
+            engine
+                .queue_pairs
+                .iter()
+                .filter_map(|queue_pair| queue_pair.descriptor)
+                .chain([timer.raw()])
+                .try_for_each(|fd| epoll.add(fd))?;
+            alarm = Some(Alarm { epoll: epoll.into(), timer, at: NEVER, is_final: false });
+        }
+        let state = Mutex::new(State {
+            engine,
+            alarm,
+            leased: false,
+            last_poll: 0,
+            last_renewal: 0,
+            parked: 0,
+            managed: false,
+        });
+        Ok(Self { state, contenders: AtomicUsize::new(0), clock, spin_time })
+    }
+
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => {
+                self.contenders.fetch_add(1, Relaxed);
+                let state = lock(&self.state);
+                self.contenders.fetch_sub(1, Relaxed);
+                state
+            }
+        }
+    }
+
+    fn lock_last(&self) -> MutexGuard<'_, State> {
+        for _ in (0..64).take_while(|_| self.contenders.load(Relaxed) > 0) {
+            std::thread::yield_now();
+        }
+        self.lock()
+    }
+
+    /// The body of the I/O thread.
+    pub fn run(&self) {
+        let Some(epoll) = self.lock().alarm.as_ref().map(|alarm| alarm.epoll.clone()) else { return };
+        loop {
+            let mut state = self.lock_last();
+            let now = self.clock.now();
+            let Some(lease_end) =
+                state.alarm.as_ref().map(|alarm| alarm.at).filter(|_| !state.engine.queue_pairs.is_empty())
+            else {
+                state.alarm = None;
+                return;
+            };
+            if !state.leased || now >= lease_end {
+                state.engine.release_held();
+                if !state.leased && state.engine.poll(now) {
+                    continue;
+                }
+                state.hand_over(now);
+            }
+            drop(state);
+            epoll.wait();
+        }
+    }
+
+    /// Closes the devices, which ends the I/O thread.
+    pub fn stop(&self) {
+        let mut state = self.lock();
+        state.engine.abort_all(self.clock.now());
+        std::mem::take(&mut state.engine.queue_pairs).iter_mut().for_each(|queue_pair| queue_pair.flush());
+        state.engine.signal.notify();
+        state.leased = true;
+        if let Some(alarm) = &mut state.alarm {
+            alarm.set(0);
+            alarm.is_final = true;
+        }
+    }
+
+    /// Looks at the engine, and starts nothing.
+    pub fn inspect<R>(&self, action: impl FnOnce(&mut Engine, u64) -> R) -> R {
+        action(&mut self.lock().engine, self.clock.now())
+    }
+
+    /// Changes the engine, and sends what follows from that.
+    pub fn change<R>(&self, action: impl FnOnce(&mut Engine, u64) -> R) -> R {
+        let (mut state, now) = (self.lock(), self.clock.now());
+        let result = action(&mut state.engine, now);
+        state.engine.transmit(now);
+        state.keep_timers(now);
+        result
+    }
+
+    #[inline(always)]
+    pub fn write<R>(&self, id: u64, action: impl FnOnce(&mut Stream) -> R) -> Result<R> {
+        let mut state = self.lock();
+        let Some(mut stream) = state.engine.stream(id) else { return Err(Error::CLOSED) };
+        let before = stream.entry.channel.sender.written;
+        let result = action(&mut stream);
+        let (bytes, held) = (stream.entry.channel.sender.written - before, stream.entry.held);
+        if bytes > 0 && !(held && state.engine.joins_held(bytes)) {
+            state.wrote(&self.clock, id, bytes);
+        }
+        Ok(result)
+    }
+
+    #[inline(always)]
+    pub fn read<R>(&self, id: u64, action: impl FnOnce(&mut Stream) -> R) -> Result<R> {
+        const POLL_EVERY: u64 = 16 << 10;
+        let mut state = self.lock();
+        let Some(mut stream) = state.engine.stream(id) else { return Err(Error::CLOSED) };
+        let before = stream.entry.channel.receiver.consumed;
+        let result = action(&mut stream);
+        // A reader that always finds a message ready must still keep the acks flowing.
+        if stream.credit_due || stream.entry.channel.receiver.consumed / POLL_EVERY != before / POLL_EVERY {
+            state.has_read(&self.clock, id);
+        }
+        Ok(result)
+    }
+
+    /// One round of polling by a caller that waits.
+    pub fn drive(&self) {
+        let mut state = self.lock_last();
+        state.engine.end_burst();
+        state.poll_as_caller(&self.clock, None);
+    }
+
+    /// The caller is about to sleep, until `unpark`.
+    pub fn park(&self) {
+        let mut state = self.lock();
+        state.parked += 1;
+        if !state.managed {
+            state.end_lease(&self.clock);
+        }
+    }
+
+    /// One round of polling by the connection manager, whose lease lasts until `stop_managing` or its timer.
+    pub fn manage(&self) {
+        let (mut state, now) = (self.lock_last(), self.clock.now());
+        if !state.leased {
+            state.watch_devices(false);
+        }
+        state.managed = true;
+        state.engine.release_held();
+        if let Some(alarm) = &mut state.alarm
+            && !(now + MANAGER_LEASE / 3..=now + MANAGER_LEASE).contains(&alarm.at)
+        {
+            alarm.set(now + MANAGER_LEASE);
+        }
+        state.engine.poll(now);
+    }
+
+    pub fn stop_managing(&self) {
+        let mut state = self.lock();
+        if state.managed {
+            state.end_lease(&self.clock);
+        }
+    }
+
+    pub fn unpark(&self) {
+        self.lock().parked -= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::time::SECOND;
+
+    fn hub() -> Hub {
+        Hub::new(Engine::new(1, Vec::new(), SECOND), Clock::Real, 0).unwrap()
+    }
+
+    #[test]
+    fn a_late_caller_does_not_put_off_the_threads_end() {
+        for late in [Hub::park, Hub::drive, Hub::manage] {
+            let hub = hub();
+            hub.stop();
+            late(&hub);
+            hub.stop_managing();
+            assert_eq!(hub.lock().alarm.as_ref().unwrap().at, 0);
+        }
+    }
+
+    #[test]
+    fn the_managers_lease_outlasts_a_caller_and_always_has_an_end() {
+        let hub = hub();
+        hub.manage();
+        hub.drive();
+        hub.park();
+        let state = hub.lock();
+        assert!(state.leased && state.alarm.as_ref().unwrap().at <= hub.clock.now() + MANAGER_LEASE);
+        drop(state);
+        hub.stop_managing();
+        assert!(!hub.lock().leased);
+    }
+}

@@ -1,0 +1,14 @@
+//! Reliable streams over datagrams.
+//!
+//! From the bottom up: a [`device`] moves datagrams, [`send_ring`] and [`completion`] feed it, `reliable` makes
+//! byte streams of them, [`engine`] runs all the streams of an endpoint, and `hub` decides which thread runs that.
+
+pub(crate) mod checksum;
+pub mod completion;
+pub mod device;
+pub mod engine;
+pub mod fragment;
+pub(crate) mod hub;
+mod reliable;
+pub mod send_ring;
+pub mod wire;

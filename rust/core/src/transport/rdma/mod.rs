@@ -1,0 +1,9 @@
+//! Long messages by RDMA reads, over an RC queue pair beside the connection's datagram stream.
+#![allow(unsafe_code)]
+
+mod lane;
+mod offers;
+
+pub use burstwire_verbs::{Mtu, RcOffer, RcTimers};
+
+pub use self::offers::{Loan, Rdma};

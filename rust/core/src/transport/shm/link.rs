@@ -1,0 +1,206 @@
+//! One connection's segment: its layout, and how each side sleeps and wakes the other.
+//!
+//! A sleeper arms a word, fences, and checks its condition again. A waker changes the condition, fences,
+//! and looks at the word. One of the two always sees the other.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::{Arc, OnceLock};
+
+use super::ready::ReadySet;
+use super::region::{Bytes, Header, Region};
+use crate::Error;
+use crate::record::Geometry;
+use crate::sys::futex;
+use crate::sys::sync::{AtomicU32, AtomicU64, fence};
+use crate::wake::signal::count_wake_up;
+
+pub(super) const HEADER: usize = 4096;
+/// The low bits of a wait word say who waits. The rest counts wake-ups.
+const THREAD: u32 = 1;
+const POLLER: u32 = 2;
+const WAITERS: u32 = THREAD | POLLER;
+
+/// Two cache lines, because the hardware fetches them in pairs.
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Line<T>(T);
+
+/// What one side publishes.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Side {
+    /// Its position in the ring that it reads.
+    consumed: Line<AtomicU64>,
+    /// Read on every send, and written only around sleeps and at the end.
+    flags: Line<Flags>,
+}
+
+// SAFETY: it is all atomics.
+unsafe impl Header for [Side; 2] {}
+
+#[derive(Default)]
+#[repr(C)]
+struct Flags {
+    waits: [AtomicU32; 2],
+    state: AtomicU32,
+    /// Its bit in its endpoint's ready set.
+    slot: AtomicU32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Interest {
+    Data,
+    Room,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Absent,
+    Open,
+    Closed,
+    Aborted,
+}
+
+pub struct Link {
+    pub(super) segment: Region<[Side; 2]>,
+    pub geometry: Geometry,
+    /// 0 for the side that made the segment.
+    side: usize,
+    pub(super) slot: u16,
+    pub(super) peer_ready: OnceLock<Arc<ReadySet>>,
+    failure: OnceLock<Error>,
+}
+
+impl Link {
+    pub(super) fn size(geometry: Geometry) -> usize {
+        HEADER + 2 * geometry.capacity as usize
+    }
+
+    pub(super) fn new(segment: Region<[Side; 2]>, geometry: Geometry, side: usize, slot: u16) -> Self {
+        assert_eq!(segment.size(), Self::size(geometry));
+        let link =
+            Self { segment, geometry, side, slot, peer_ready: OnceLock::new(), failure: OnceLock::new() };
+        link.ours().flags.0.slot.store(slot.into(), Relaxed);
+        link
+    }
+
+    #[inline]
+    fn sides(&self) -> &[Side; 2] {
+        const { assert!(size_of::<[Side; 2]>() <= HEADER) };
+        self.segment.header()
+    }
+
+    #[inline]
+    fn ours(&self) -> &Side {
+        &self.sides()[self.side & 1]
+    }
+
+    #[inline]
+    fn theirs(&self) -> &Side {
+        &self.sides()[!self.side & 1]
+    }
+
+    /// The start of the ring that we write, or of the one that we read.
+    pub(super) fn ring(&self, outgoing: bool) -> Bytes {
+        let index = if outgoing { self.side } else { 1 - self.side };
+        self.segment.bytes_from(HEADER + index * self.geometry.capacity as usize)
+    }
+
+    #[inline]
+    pub(super) fn peer_consumed(&self) -> u64 {
+        self.theirs().consumed.0.load(Acquire)
+    }
+
+    pub(super) fn publish(&self, consumed: u64) {
+        self.ours().consumed.0.store(consumed, Release);
+        self.wake_peer(Interest::Room);
+    }
+
+    #[inline]
+    pub fn peer_state(&self) -> State {
+        match self.theirs().flags.0.state.load(Acquire) {
+            0 => State::Absent,
+            1 => State::Open,
+            2 => State::Closed,
+            _ => State::Aborted,
+        }
+    }
+
+    pub fn set_state(&self, state: State) {
+        self.ours().flags.0.state.store(state as u32, Release);
+        self.wake_peer(Interest::Data);
+        self.wake_peer(Interest::Room);
+    }
+
+    #[inline]
+    pub(super) fn is_healthy(&self) -> bool {
+        self.peer_state() == State::Open && self.failure.get().is_none()
+    }
+
+    /// Why the peer will write no more, unless it ended its stream first.
+    pub(super) fn failure(&self) -> Option<Error> {
+        if self.peer_state() == State::Aborted {
+            return Some(Error::lost("the peer aborted the connection"));
+        }
+        self.failure.get().cloned()
+    }
+
+    pub fn fail(&self, reason: Error) {
+        self.failure.get_or_init(|| reason);
+        self.wake_ourselves();
+    }
+
+    /// Returns the ticket for `sleep`.
+    pub fn arm(&self, interest: Interest) -> u32 {
+        let ticket = self.ours().flags.0.waits[interest as usize].fetch_or(THREAD, SeqCst) | THREAD;
+        fence(SeqCst);
+        ticket
+    }
+
+    pub fn sleep(&self, interest: Interest, ticket: u32, timeout_ns: u64) -> bool {
+        futex::wait(&self.ours().flags.0.waits[interest as usize], ticket, timeout_ns)
+    }
+
+    /// Asks the peer to mark us in the ready set, once.
+    pub fn arm_poller(&self, interest: Interest) {
+        self.ours().flags.0.waits[interest as usize].fetch_or(POLLER, SeqCst);
+        fence(SeqCst);
+    }
+
+    #[inline]
+    pub(super) fn wake_peer(&self, interest: Interest) {
+        fence(SeqCst);
+        let flags = &self.theirs().flags.0;
+        let word = &flags.waits[interest as usize];
+        if word.load(Relaxed) & WAITERS != 0
+            && wake_word(word) & POLLER != 0
+            && let Some(ready) = self.peer_ready.get()
+        {
+            ready.mark(flags.slot.load(Relaxed) as u16);
+        }
+    }
+
+    /// Wakes this side's threads. The caller tells its pollers.
+    pub fn wake_ourselves(&self) {
+        fence(SeqCst);
+        for word in &self.ours().flags.0.waits {
+            wake_word(word);
+        }
+    }
+
+    /// Gives the memory back. The peer keeps what it has yet to read.
+    pub fn detach(&self) {
+        self.wake_ourselves();
+        self.segment.detach();
+    }
+}
+
+/// Disarms a wait word and wakes its threads. Returns what it held.
+#[inline(never)]
+fn wake_word(word: &AtomicU32) -> u32 {
+    let before = count_wake_up(word, WAITERS);
+    if before & THREAD != 0 {
+        futex::wake_all(word);
+    }
+    before
+}

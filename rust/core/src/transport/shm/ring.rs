@@ -1,0 +1,284 @@
+//! The two ends of a ring of records.
+//!
+//! A record's header is its ready mark. The writer zeroes the next header before it sets this one, so the
+//! reader never takes old payload for a mark, and needs no shared head.
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::link::{Interest, Link, State};
+use super::region::Bytes;
+use super::strategy::{LONG_COPY, Strategy};
+use crate::record::{HEADER, Record, Sink, Source};
+use crate::sys::sync::AtomicU64;
+use crate::{Error, Result};
+
+/// A message this long will not stay in the cache, so fetching its destination first would be wasted.
+const VAST: u64 = 16 << 20;
+/// Once this much has been written, pages are committed ahead, in steps that double up to the second figure.
+const FIRST_STEP: u64 = 16 << 10;
+const LARGEST_STEP: u64 = 256 << 10;
+
+struct Cursor {
+    link: Arc<Link>,
+    /// Lies in the segment that `link` keeps alive.
+    ring: Bytes,
+    capacity: usize,
+    /// The next record's place in the ring, a multiple of 8, and its place in the stream.
+    at: usize,
+    position: u64,
+}
+
+impl Cursor {
+    fn new(link: Arc<Link>, outgoing: bool) -> Self {
+        Self {
+            ring: link.ring(outgoing),
+            capacity: link.geometry.capacity as usize,
+            link,
+            at: 0,
+            position: 0,
+        }
+    }
+
+    /// The place in the ring `skip` bytes on.
+    #[inline(always)]
+    fn ahead(&self, skip: usize) -> usize {
+        assert!(skip <= self.capacity);
+        let at = self.at + skip;
+        if at >= self.capacity { at - self.capacity } else { at }
+    }
+
+    #[inline(always)]
+    fn header(&self, skip: u64) -> &AtomicU64 {
+        // SAFETY: `ahead` is inside the ring, whose start and length are multiples of 8, as the mask makes this.
+        unsafe { self.ring.word(self.ahead(skip as usize) & !7) }
+    }
+
+    /// Where `len` bytes of payload from `offset` on lie: at the place as many as the count says, and the
+    /// rest at the start of the ring.
+    #[inline(always)]
+    fn payload(&self, offset: usize, len: usize) -> (usize, usize) {
+        assert!(len <= self.capacity);
+        let at = self.ahead(HEADER as usize + offset);
+        (at, len.min(self.capacity - at))
+    }
+
+    #[inline(always)]
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        let (place, first) = self.payload(offset, bytes.len());
+        // SAFETY: `payload` keeps both pieces inside the ring.
+        unsafe {
+            self.ring.write(place, &bytes[..first], false);
+            if first < bytes.len() {
+                self.ring.write(0, &bytes[first..], false);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn read(&self, to: &mut [MaybeUninit<u8>], past_cache: bool) {
+        let (place, first) = self.payload(0, to.len());
+        // SAFETY: `payload` keeps both pieces inside the ring.
+        unsafe {
+            self.ring.read(place, &mut to[..first], past_cache);
+            if first < to.len() {
+                self.ring.read(0, &mut to[first..], past_cache);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, record: Record) {
+        self.at = self.ahead(record.size() as usize);
+        self.position += record.size();
+    }
+}
+
+pub struct Producer {
+    cursor: Cursor,
+    consumed: u64,
+    strategy: Strategy,
+    /// The position at which more pages are committed. Only the first lap has one.
+    populate_at: u64,
+}
+
+impl Producer {
+    pub fn new(link: Arc<Link>) -> Self {
+        Self {
+            cursor: Cursor::new(link, true),
+            consumed: 0,
+            strategy: Strategy::default(),
+            populate_at: FIRST_STEP,
+        }
+    }
+
+    #[inline(never)]
+    fn write_long(&mut self, at: usize, bytes: &[u8]) {
+        let Self { cursor, strategy, .. } = self;
+        let (place, first) = cursor.payload(at, bytes.len());
+        for (place, bytes) in [(place, &bytes[..first]), (0, &bytes[first..])] {
+            // SAFETY: `payload` keeps both parts inside the ring, and the strategy only cuts them up.
+            strategy.write(place, bytes, |place, piece, bypass| unsafe {
+                cursor.ring.write(place, piece, bypass)
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn clear_after(&mut self, record: Record) {
+        self.cursor.header(record.size()).store(0, Relaxed);
+    }
+
+    #[inline(always)]
+    fn mark(&mut self, record: Record) {
+        self.cursor.header(0).store(record.encode(), Release);
+        self.cursor.advance(record);
+    }
+
+    /// A fault for each page would slow one short message in 60, on each side.
+    #[cold]
+    fn populate(&mut self) {
+        let (from, capacity) = (self.cursor.position / FIRST_STEP * FIRST_STEP, self.cursor.capacity as u64);
+        let end = (from + from.min(LARGEST_STEP)).min(capacity);
+        self.cursor.ring.populate(from as usize, end.saturating_sub(from) as usize);
+        self.populate_at = if end < capacity { end } else { u64::MAX };
+    }
+
+    /// Runs `action`, and wakes the reader if it wrote anything.
+    #[inline(always)]
+    pub fn writing<R>(&mut self, action: impl FnOnce(&mut Self) -> R) -> R {
+        let before = self.cursor.position;
+        let result = action(self);
+        if self.cursor.position != before {
+            self.cursor.link.wake_peer(Interest::Data);
+            if self.cursor.position >= self.populate_at {
+                self.populate();
+            }
+        }
+        result
+    }
+}
+
+impl Sink for Producer {
+    #[inline(always)]
+    fn check(&self) -> Result<()> {
+        if self.cursor.link.is_healthy() {
+            return Ok(());
+        }
+        // The failure is read first: a peer that closed before it went away has not been lost.
+        let failure = self.cursor.link.failure();
+        if self.cursor.link.peer_state() == State::Closed {
+            Err(Error::PEER_CLOSED)
+        } else {
+            failure.map_or(Ok(()), Err)
+        }
+    }
+
+    #[inline(always)]
+    fn written(&self) -> u64 {
+        self.cursor.position
+    }
+
+    #[inline(always)]
+    fn consumed(&mut self, afresh: bool) -> Result<u64> {
+        if afresh {
+            let consumed = self.cursor.link.peer_consumed();
+            if !(self.consumed..=self.cursor.position).contains(&consumed) {
+                return Err(Error::protocol("its position in the shared ring is impossible"));
+            }
+            self.consumed = consumed;
+        }
+        Ok(self.consumed)
+    }
+
+    #[inline(always)]
+    fn write(&mut self, at: usize, bytes: &[u8]) {
+        if bytes.len() < LONG_COPY {
+            self.cursor.write(at, bytes);
+        } else {
+            self.write_long(at, bytes);
+        }
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, record: Record) {
+        self.clear_after(record);
+        self.mark(record);
+    }
+
+    /// The far end goes first, which leaves the reader less time to take back the line that it spins on.
+    #[inline(always)]
+    fn put(&mut self, message: &[u8]) {
+        let record = Record::Whole(message.len());
+        self.clear_after(record);
+        self.write(0, message);
+        self.mark(record);
+    }
+}
+
+pub struct Consumer {
+    cursor: Cursor,
+    /// The position at which the writer is next told.
+    publish_at: u64,
+    /// What is still to come of a `VAST` message.
+    vast_left: u64,
+}
+
+impl Consumer {
+    pub fn new(link: Arc<Link>) -> Self {
+        Self { publish_at: link.geometry.lag, cursor: Cursor::new(link, false), vast_left: 0 }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.cursor.header(0).load(Relaxed) == 0
+    }
+
+    /// `is_empty` for a reader that spins. A short record's second line is then fetched beside its first.
+    #[inline]
+    pub fn stays_empty(&self) -> bool {
+        self.cursor.ring.prefetch(self.cursor.ahead(64));
+        self.is_empty()
+    }
+
+    #[inline(never)]
+    fn read_vast(&self, to: &mut [MaybeUninit<u8>]) {
+        self.cursor.read(to, true);
+    }
+}
+
+impl Source for Consumer {
+    #[inline(always)]
+    fn header(&self, skip: u64) -> Option<u64> {
+        Some(self.cursor.header(skip).load(Acquire)).filter(|&header| header != 0)
+    }
+
+    #[inline(always)]
+    fn reaches(&self, _end: u64) -> bool {
+        true
+    }
+
+    fn failure(&self) -> Option<Error> {
+        self.cursor.link.failure()
+    }
+
+    #[inline(always)]
+    fn read(&self, to: &mut [MaybeUninit<u8>]) {
+        if self.vast_left == 0 { self.cursor.read(to, false) } else { self.read_vast(to) }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, record: Record) {
+        self.cursor.advance(record);
+        self.vast_left = match record {
+            Record::Begin(total @ VAST..) => total,
+            Record::Part(len) => self.vast_left.saturating_sub(len as u64),
+            _ => 0,
+        };
+        if self.cursor.position >= self.publish_at {
+            self.publish_at = self.cursor.position + self.cursor.link.geometry.lag;
+            self.cursor.link.publish(self.cursor.position);
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! Waiting, and waking those who wait.
+
+pub mod signal;
+pub mod wait;
