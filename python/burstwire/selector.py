@@ -15,7 +15,7 @@ class Selector:
     """A member is ready for as long as its `recv` or `accept` would return or raise at once."""
 
     def __init__(self) -> None:
-        self._poller = _core.Poller()
+        self._native = _core.Selector()
         self._members: dict[int, Member] = {}
 
     def register(self, x: Member) -> None:
@@ -24,24 +24,24 @@ class Selector:
             raise TypeError(f"a selector watches a Connection or a Listener, not {type(x).__name__}")
         self._members[id(x)] = x
         try:
-            self._poller.add(id(x), x._backlog.flag if isinstance(x, Listener) else x)
+            self._native.add(id(x), x._backlog.flag if isinstance(x, Listener) else x)
         except BaseException:
             self._members.pop(id(x), None)
             raise
 
     def unregister(self, x: Member) -> None:
         """Stop watching it, if it was watched."""
-        self._poller.remove(id(x))
+        self._native.remove(id(x))
         self._members.pop(id(x), None)
 
     def select(self, *, timeout: float | None = None) -> list[Member]:
         """Wait until any member is ready, and return those that are. The list is empty after a timeout."""
         # Another thread may have unregistered one meanwhile.
-        return [member for token in self._poller.select(timeout) if (member := self._members.get(token))]
+        return [member for token in self._native.select(timeout) if (member := self._members.get(token))]
 
     def close(self) -> None:
         """Let go of the members, which stay open."""
-        self._poller.close()
+        self._native.close()
         self._members.clear()
 
     def __enter__(self) -> Self:

@@ -1,13 +1,13 @@
 """A connection whose calls are coroutines. Each tries a native shortcut before it makes an operation."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from burstwire import _core
 from burstwire._waiting import check_timeout
-from burstwire.aio._reactor import Turn, current, deadline_after
-from burstwire.errors import Closed, ConfigError, Timeout
+from burstwire.aio._reactor import current, deadline_after
+from burstwire.errors import Closed, ConfigError
 from burstwire.params import Limits
 
 if TYPE_CHECKING:
@@ -17,54 +17,54 @@ if TYPE_CHECKING:
 _CLOSE_RECHECK = 0.05
 
 
+def _run(operation: _core.Operation, timeout: float | None) -> Awaitable[Any]:
+    return current().finish(operation, deadline_after(timeout))
+
+
 class Connection:
     """Reliable, ordered messages to and from one peer. The tasks of one event loop may share it."""
 
-    __slots__ = ("__weakref__", "_receiving", "_sending", "_steps", "_sync")
+    __slots__ = ("__weakref__", "_steps", "_sync")
 
     def __init__(self, sync: _core.Connection) -> None:
         self._sync, self._steps = sync, _core.Stepper(sync)
-        self._sending, self._receiving = Turn(), Turn()
 
     async def send(self, buf: "Buffer", *, timeout: float | None = None) -> None:
         """Send one message. If this raises or is cancelled, nothing is delivered."""
         if timeout is not None:
             check_timeout(timeout)
-        if self._sending.taken or not self._steps.try_send(buf):
-            await self._run(self._sending, self._steps.sending([buf]), timeout)
+        if not self._steps.try_send(buf):
+            await _run(self._steps.sending([buf]), timeout)
 
     async def send_parts(self, bufs: Iterable["Buffer"], *, timeout: float | None = None) -> None:
         """Send several buffers as one message."""
         if timeout is not None:
             check_timeout(timeout)
         parts = list(bufs)
-        if self._sending.taken or not self._steps.try_send_parts(parts):
-            await self._run(self._sending, self._steps.sending(parts), timeout)
+        if not self._steps.try_send_parts(parts):
+            await _run(self._steps.sending(parts), timeout)
 
     async def send_many(self, bufs: Iterable["Buffer"], *, timeout: float | None = None) -> None:
         """Send each buffer as a message. Any exception's `sent`, a cancellation's too, says how many went."""
-        steps, sent = self._steps, 0
+        steps, sent, turn = self._steps, 0, None
         try:
             deadline = deadline_after(timeout)
-            if not await self._sending.take(deadline):
-                raise self._timeout()
-            try:
-                if isinstance(bufs, list | tuple):
-                    while sent < len(bufs):
-                        if not (count := steps.try_send_many(bufs, sent)):
-                            await current().finish(steps.sending([bufs[sent]]), deadline)
-                        sent += count or 1
-                else:
-                    # Any other iterable may reuse its buffer from one item to the next.
-                    for buf in bufs:
-                        if not steps.try_send(buf):
-                            await current().finish(steps.sending([buf]), deadline)
-                        sent += 1
-            finally:
-                self._sending.release()
+            # Any other iterable may reuse its buffer from one item to the next.
+            for batch in [bufs] if isinstance(bufs, list | tuple) else ((buf,) for buf in bufs):
+                first = sent
+                while sent - first < len(batch):
+                    if not (count := steps.try_send_many(batch, sent - first, turn)):
+                        # From here on the call keeps its turn, so that later calls come after all of it.
+                        turn = turn or steps.taking_turn()
+                        turn.load(batch[sent - first])
+                        await current().finish(turn, deadline)
+                    sent += count or 1
         except BaseException as error:
             vars(error)["sent"] = sent
             raise
+        finally:
+            if turn:
+                turn.cancel()
 
     async def flush(self, *, timeout: float | None = None) -> None:
         """Wait until the peer's library holds everything sent so far."""
@@ -75,8 +75,8 @@ class Connection:
         """Receive the next message. If this raises or is cancelled, nothing is lost."""
         if timeout is not None:
             check_timeout(timeout)
-        if self._receiving.taken or (message := self._steps.try_recv()) is None:
-            received: bytes = await self._run(self._receiving, self._steps.receiving(), timeout)
+        if (message := self._steps.try_recv()) is None:
+            received: bytes = await _run(self._steps.receiving(), timeout)
             return received
         return message
 
@@ -84,8 +84,8 @@ class Connection:
         """Receive the next message into the start of a writable buffer, and return its length."""
         if timeout is not None:
             check_timeout(timeout)
-        if self._receiving.taken or (size := self._steps.try_recv_into(buf)) is None:
-            return int(await self._run(self._receiving, self._steps.receiving_into(buf), timeout))
+        if (size := self._steps.try_recv_into(buf)) is None:
+            return int(await _run(self._steps.receiving_into(buf), timeout))
         return size
 
     async def recv_many(self, limit: int, *, timeout: float | None = None) -> list[bytes]:
@@ -101,36 +101,20 @@ class Connection:
         """Wait for the next message to begin, and return its length. The message stays queued."""
         if timeout is not None:
             check_timeout(timeout)
-        if self._receiving.taken or (size := self._steps.try_next_size()) is None:
-            return int(await self._run(self._receiving, self._steps.measuring(), timeout))
+        if (size := self._steps.try_next_size()) is None:
+            return int(await _run(self._steps.measuring(), timeout))
         return size
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> bytes:
-        if not self._receiving.taken and (message := self._steps.try_recv()) is not None:
+        if (message := self._steps.try_recv()) is not None:
             return message
         try:
             return await self.recv()
         except Closed:
             raise StopAsyncIteration from None
-
-    async def _run(self, turn: Turn, operation: _core.Operation, timeout: float | None) -> Any:
-        try:
-            deadline = deadline_after(timeout)
-            if not await turn.take(deadline):
-                raise self._timeout()
-        except BaseException:
-            operation.cancel()
-            raise
-        try:
-            return await current().finish(operation, deadline)
-        finally:
-            turn.release()
-
-    def _timeout(self) -> Timeout:
-        return Timeout(f"connection to {self.peer}: timed out")
 
     def shutdown(self) -> None:
         """End sending. The peer reads what was sent and then gets `Closed`; receiving goes on."""
@@ -148,7 +132,7 @@ class Connection:
 
     def _has_ended(self) -> bool:
         """Whether a receive would raise at once. A task that is receiving will find out by itself."""
-        return not self._receiving.taken and self._steps.has_ended()
+        return self._steps.has_ended()
 
     def abort(self) -> None:
         """Close at once, discarding what has not left yet. The peer gets `PeerLost`."""

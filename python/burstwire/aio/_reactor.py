@@ -1,11 +1,10 @@
-"""How tasks wait: on one descriptor per event loop, and in turn."""
+"""How tasks wait: on one descriptor per event loop."""
 
 import asyncio
 import contextvars
 import math
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Sized
 from typing import Any, TypeVar
 
@@ -89,32 +88,27 @@ class Reactor:
 
     async def finish(self, operation: _core.Operation, deadline: float, recheck: float = math.inf) -> Any:
         """Run an operation to its end, looking at it at least every `recheck` seconds."""
-        core = self._core
         try:
             if self.must_yield():
                 await self.pause()
             while True:
                 may_wait = time.monotonic() < deadline
-                progress = operation.advance(True, core if may_wait and self._is_idle() else None)
-                if progress == _BLOCKED and may_wait:
-                    token = core.watch(operation)
-                    try:
-                        if (progress := operation.advance(False, None)) == _BLOCKED:
-                            await self._wait(token, min(deadline, time.monotonic() + recheck))
-                            continue
-                    finally:
-                        core.forget(token)
-                        self._keep_polling()
-                if progress == _DONE:
-                    return operation.result
-                if progress != _PAUSED_IN_GRACE and not may_wait:
-                    return operation.expire()
-                await self.pause()
-        finally:
+                try:
+                    progress = operation.advance(self._core if may_wait else None, self._is_idle())
+                finally:
+                    self._keep_polling()
+                if progress == _DONE or not (may_wait or progress == _PAUSED_IN_GRACE):
+                    return operation.result(progress == _DONE)
+                if progress == _BLOCKED:
+                    await self._wait(operation.token, min(deadline, time.monotonic() + recheck))
+                else:
+                    await self.pause()
+        except BaseException:
             operation.cancel()
+            raise
 
     async def until(
-        self, awaited: _core.Flag | _core.Poller, attempt: Callable[[], T | None], deadline: float
+        self, awaited: _core.Flag | _core.Selector, attempt: Callable[[], T | None], deadline: float
     ) -> T | None:
         """The first true result of `attempt`, which is tried whenever `awaited` changes."""
         if self.must_yield():
@@ -141,6 +135,7 @@ class Reactor:
         try:
             await _suspend(future, deadline)
         finally:
+            self._core.forget(token)
             if self._waiters.pop(token, None) is None:
                 self._resuming -= 1
         _core.begin_slice()
@@ -174,43 +169,3 @@ class Reactor:
     def _sweep(self) -> None:
         self._core.sweep()
         self._schedule_sweep()
-
-
-class Turn:
-    """One direction of a connection, which tasks get in the order that they ask. It belongs to no loop."""
-
-    __slots__ = ("_queue", "taken")
-
-    def __init__(self) -> None:
-        self.taken = False
-        self._queue: deque[asyncio.Future[None]] | None = None
-
-    async def take(self, deadline: float) -> bool:
-        if not self.taken:
-            self.taken = True
-            return True
-        if (left := deadline - time.monotonic()) <= 0:
-            return False
-        if self._queue is None:
-            self._queue = deque()
-        future = asyncio.get_running_loop().create_future()
-        self._queue.append(future)
-        try:
-            while not future.done() and left > 0:
-                await asyncio.wait([future], timeout=None if left == math.inf else left)
-                left = deadline - time.monotonic()
-        except BaseException:
-            if future.done():
-                self.release()
-            raise
-        finally:
-            if not future.done() and future in self._queue:
-                self._queue.remove(future)
-        return future.done()
-
-    def release(self) -> None:
-        while self._queue:
-            future = self._queue.popleft()
-            if not future.get_loop().is_closed():
-                return future.set_result(None)
-        self.taken = False

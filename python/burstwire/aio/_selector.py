@@ -15,7 +15,7 @@ class Selector:
     """A member is ready for as long as its `recv` or `accept` would return or raise at once."""
 
     def __init__(self) -> None:
-        self._poller = _core.Poller()
+        self._native = _core.Selector()
         self._members: dict[int, Member] = {}
 
     def register(self, x: Member) -> None:
@@ -23,22 +23,22 @@ class Selector:
         if not isinstance(x, Connection | Listener):
             kind = f"{type(x).__module__}.{type(x).__name__}"
             raise TypeError(f"this selector watches a Connection or a Listener of burstwire.aio, not {kind}")
-        self._poller.add(id(x), x._sync._backlog.flag if isinstance(x, Listener) else x._sync)
+        self._native.add(id(x), x._sync._backlog.flag if isinstance(x, Listener) else x._sync)
         self._members[id(x)] = x
 
     def unregister(self, x: Member) -> None:
         """Stop watching it, if it was watched."""
-        self._poller.remove(id(x))
+        self._native.remove(id(x))
         self._members.pop(id(x), None)
 
     async def select(self, *, timeout: float | None = None) -> list[Member]:
         """Wait until any member is ready, and return those that are. The list is empty after a timeout."""
-        tokens = await current().until(self._poller, lambda: self._poller.select(0), deadline_after(timeout))
+        tokens = await current().until(self._native, lambda: self._native.select(0), deadline_after(timeout))
         return [self._members[token] for token in tokens or ()]
 
     async def close(self) -> None:
         """Let go of the members, which stay open."""
-        self._poller.close()
+        self._native.close()
         self._members.clear()
 
     async def __aenter__(self) -> Self:

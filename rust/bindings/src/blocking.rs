@@ -33,7 +33,7 @@ pub fn block<T: Send>(
             raised = Python::try_attach(|py| py.check_signals().err()).flatten();
             raised.is_some()
         };
-        operation(&mut Wait { deadline, interrupted })
+        operation(&mut Wait::new(deadline, Some(interrupted)))
     });
     result.map_err(|error| raised.unwrap_or_else(|| to_exception(py, &error, subject)))
 }

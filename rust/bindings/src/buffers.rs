@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use std::mem::{ManuallyDrop, MaybeUninit};
 
 use burstwire_core::Target;
+use burstwire_core::buffer::{ReceiveBuffer, SendBuffer};
 use burstwire_core::sys::memory::prefer_huge_pages;
 use pyo3::exceptions::{PyMemoryError, PyTypeError};
 use pyo3::ffi;
@@ -106,30 +107,45 @@ unsafe impl Send for Export {}
 unsafe impl Sync for Export {}
 
 impl Export {
-    fn new(view: View<'_>) -> Self {
+    pub fn new(view: View<'_>) -> Self {
         // SAFETY: the original is never dropped, so the export has one owner.
         let buffer = unsafe { std::ptr::read(&ManuallyDrop::new(view).0) };
         Self(ManuallyDrop::new(View(buffer, PhantomData)))
     }
 
-    pub fn readable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        View::readable(object)?
-            .map_or_else(|| View::get(Message::gathered(object)?.as_any(), ffi::PyBUF_SIMPLE), Ok)
-            .map(Self::new)
+    pub fn readable(object: &Bound<'_, PyAny>) -> PyResult<Box<Self>> {
+        Message::new(object)?.export().map(Box::new)
     }
+}
 
-    pub fn writable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        View::writable(object).map(Self::new)
+// SAFETY: while the export lasts, the object cannot move or free the memory.
+unsafe impl SendBuffer for Export {
+    fn part(&self, index: usize) -> Option<&[u8]> {
+        (index == 0).then(|| self.0.bytes())
     }
+}
 
-    pub fn bytes(&self) -> &[u8] {
-        self.0.bytes()
-    }
-
-    /// For a `writable` one only.
-    pub fn space(&mut self) -> &mut [MaybeUninit<u8>] {
+// SAFETY: as above.
+unsafe impl ReceiveBuffer for Export {
+    fn space(&mut self) -> &mut [MaybeUninit<u8>] {
         assert_eq!(self.0.0.readonly, 0);
         self.0.space()
+    }
+}
+
+/// Several buffers that make one message.
+pub struct Parts(Vec<Export>);
+
+impl Parts {
+    pub fn new(parts: Vec<Message<'_>>) -> PyResult<Box<Self>> {
+        Ok(Box::new(Self(parts.into_iter().map(Message::export).collect::<PyResult<_>>()?)))
+    }
+}
+
+// SAFETY: each part is an export.
+unsafe impl SendBuffer for Parts {
+    fn part(&self, index: usize) -> Option<&[u8]> {
+        self.0.get(index)?.part(0)
     }
 }
 
@@ -173,6 +189,13 @@ impl<'py> Message<'py> {
             )));
         }
         Ok(PyMemoryView::from(object)?.call_method0("tobytes")?.cast_into()?)
+    }
+
+    pub fn export(self) -> PyResult<Export> {
+        match self {
+            Self::Bytes(bytes) => View::get(bytes.as_any(), ffi::PyBUF_SIMPLE).map(Export::new),
+            Self::View(view) => Ok(Export::new(view)),
+        }
     }
 
     #[inline]
@@ -224,36 +247,41 @@ impl<'py> Blank<'py> {
         unsafe { std::slice::from_raw_parts_mut(bytes_start(self.0.as_ptr()) as *mut _, self.1) }
     }
 
-    pub fn large(py: Python<'py>, len: usize) -> PyResult<Self> {
-        let mut blank = Self::try_new(py, len)
-            .ok_or_else(|| PyMemoryError::new_err(format!("no memory for a message of {len} bytes")))?;
-        prefer_huge_pages(blank.space());
-        Ok(blank)
-    }
-
     /// For after all of `space` has been written.
     #[inline]
     pub fn filled(self) -> Bound<'py, PyAny> {
         self.0
     }
-
-    pub fn unbind(self) -> Unfilled {
-        Unfilled(self.0.unbind(), self.1)
-    }
 }
 
 /// A `Blank` that outlasts one call from Python.
-pub struct Unfilled(Py<PyAny>, usize);
+pub struct Unfilled {
+    object: Py<PyAny>,
+    space: *mut [MaybeUninit<u8>],
+}
+
+// SAFETY: the memory belongs to no thread, and nothing but this value leads to it.
+unsafe impl Send for Unfilled {}
 
 impl Unfilled {
-    pub fn space(&mut self, _attached: Python<'_>) -> &mut [MaybeUninit<u8>] {
-        // SAFETY: as in `Blank::space`.
-        unsafe { std::slice::from_raw_parts_mut(bytes_start(self.0.as_ptr()) as *mut _, self.1) }
+    pub fn new(py: Python<'_>, len: usize) -> PyResult<Box<Self>> {
+        let mut blank = Blank::try_new(py, len)
+            .ok_or_else(|| PyMemoryError::new_err(format!("no memory for a message of {len} bytes")))?;
+        prefer_huge_pages(blank.space());
+        Ok(Box::new(Self { space: blank.space(), object: blank.0.unbind() }))
     }
 
     /// For after all of `space` has been written.
     pub fn filled(self) -> Py<PyAny> {
-        self.0
+        self.object
+    }
+}
+
+// SAFETY: a `bytes` object never moves, and `object` keeps it alive.
+unsafe impl ReceiveBuffer for Unfilled {
+    fn space(&mut self) -> &mut [MaybeUninit<u8>] {
+        // SAFETY: as in `Blank::space`.
+        unsafe { &mut *self.space }
     }
 }
 

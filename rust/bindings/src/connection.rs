@@ -1,16 +1,19 @@
 //! `burstwire.Connection`. A call that is ready keeps the interpreter; one that must wait or copy much releases it.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
+use burstwire_core::operation::{Driver, Operation};
 use burstwire_core::sys::fork::Local;
 use burstwire_core::wake::wait::Deadline;
-use burstwire_core::{PART, connection as core};
+use burstwire_core::{Error, Supply, connection as core};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
 use crate::blocking::{block, deadline};
-use crate::buffers::{Blank, Fresh, Given, Message, Plain, View};
+use crate::buffers::{Blank, Export, Fresh, Given, Message, Parts, Plain, Unfilled, View};
 use crate::errors::{config_error, own, to_exception};
+use crate::operation::{release, to_object};
 
 /// How many messages `send_many` writes under one lock.
 const BATCH: usize = 128;
@@ -43,13 +46,58 @@ impl Connection {
         own(py, &self.core, &self.subject)
     }
 
-    #[inline]
-    fn send_one(&self, py: Python<'_>, message: &[u8], deadline: &mut Deadline) -> PyResult<()> {
+    pub fn error(&self, py: Python<'_>, error: &Error) -> PyErr {
+        to_exception(py, error, &self.subject)
+    }
+
+    /// Runs an operation until it is done, and lets go of its buffers.
+    fn finish<'py>(
+        &self,
+        py: Python<'py>,
+        operation: &Operation,
+        deadline: &mut Deadline,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        loop {
+            let result = block(py, deadline, &self.subject, |wait| operation.run(wait));
+            release(operation.connection().returns());
+            match result? {
+                Supply::Ready(outcome) => return to_object(py, outcome),
+                Supply::Needs(len) if operation.supply(Unfilled::new(py, len)?) => {
+                    release(operation.connection().returns());
+                    return to_object(py, operation.take().map_err(|error| self.error(py, &error))?);
+                }
+                Supply::Needs(_) => {}
+            }
+        }
+    }
+
+    /// Starts an operation. One that cannot start has given its buffer back.
+    pub fn start(
+        &self,
+        py: Python<'_>,
+        start: impl FnOnce(&Arc<core::Connection>) -> burstwire_core::Result<Operation>,
+    ) -> PyResult<Operation> {
         let core = self.core(py)?;
-        if message.len() <= PART && core.try_send(message) {
+        start(core).inspect_err(|_| release(core.returns())).map_err(|error| self.error(py, &error))
+    }
+
+    #[inline(never)]
+    fn call<'py>(
+        &self,
+        py: Python<'py>,
+        deadline: &mut Deadline,
+        start: impl FnOnce(&Arc<core::Connection>) -> burstwire_core::Result<Operation>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.finish(py, &self.start(py, start)?, deadline)
+    }
+
+    #[inline]
+    fn send_one(&self, py: Python<'_>, message: Message, deadline: &mut Deadline) -> PyResult<()> {
+        if self.core(py)?.try_send(&[message.bytes()]) {
             return Ok(());
         }
-        block(py, deadline, &self.subject, |wait| core.send(&[message], wait))
+        let buffer = Box::new(message.export()?);
+        self.call(py, deadline, |core| core.send(Driver::Thread, buffer)).map(drop)
     }
 
     /// Sends the short `bytes` that a list begins with, while that takes no waiting. Returns whether that was all.
@@ -73,24 +121,39 @@ impl Connection {
         {
             return Ok(());
         }
+        let mut items = bufs.try_iter()?.skip(*sent);
         // Any other iterable may pause, or reuse its buffer, between one item and the next.
-        let batch = if list.is_some() || bufs.is_exact_instance_of::<PyTuple>() { BATCH } else { 1 };
-        let (mut items, mut messages) = (bufs.try_iter()?.skip(*sent), Vec::with_capacity(batch));
+        if list.is_none() && !bufs.is_exact_instance_of::<PyTuple>() {
+            return items.try_for_each(|item| {
+                self.send_one(py, Message::new(&item?)?, deadline).map(|()| *sent += 1)?;
+                py.check_signals()
+            });
+        }
+        // Once a message has had to wait, the call keeps its turn, so that later calls come after all of it.
+        let (mut turn, mut messages) = (None::<Operation>, VecDeque::with_capacity(BATCH));
         loop {
-            messages.clear();
             let gathered = items
                 .by_ref()
-                .take(batch)
-                .try_for_each(|item| Message::new(&item?).map(|one| messages.push(one)));
-            let mut rest = &messages[..];
-            while !rest.is_empty() {
-                let count = match core.try_send_each(rest.iter().map(Message::bytes)) {
-                    0 => self.send_one(py, rest[0].bytes(), deadline).map(|()| 1)?,
-                    count => count,
+                .take(BATCH)
+                .try_for_each(|item| Message::new(&item?).map(|one| messages.push_back(one)));
+            let is_last = gathered.is_err() || messages.len() < BATCH;
+            loop {
+                let ready = messages.iter().map(Message::bytes);
+                let count = match &turn {
+                    Some(turn) => turn.try_send_each(ready),
+                    None => core.try_send_each(ready),
                 };
-                (*sent, rest) = (*sent + count, &rest[count..]);
+                *sent += messages.drain(..count).len();
+                let Some(message) = messages.pop_front() else { break };
+                let turn = match &mut turn {
+                    Some(turn) => turn,
+                    None => turn.insert(self.start(py, |core| core.take_turn(Driver::Thread))?),
+                };
+                turn.load(Box::new(message.export()?));
+                self.finish(py, turn, deadline)?;
+                *sent += 1;
             }
-            if gathered.is_err() || messages.len() < batch {
+            if is_last {
                 return gathered;
             }
             py.check_signals()?;
@@ -112,24 +175,15 @@ impl Connection {
     fn receive<'py>(&self, py: Python<'py>, mut deadline: Deadline) -> PyResult<Bound<'py, PyAny>> {
         match Self::try_receive(py, self.core(py)?, deadline.may_block()) {
             Some(message) => Ok(message),
-            None => self.receive_waiting(py, &mut deadline),
+            None => self.call(py, &mut deadline, |core| core.receive(Driver::Thread)),
         }
     }
+}
 
-    #[inline(never)]
-    fn receive_waiting<'py>(&self, py: Python<'py>, deadline: &mut Deadline) -> PyResult<Bound<'py, PyAny>> {
-        let core = self.core(py)?;
-        loop {
-            let len = block(py, deadline, &self.subject, |wait| core.next_size(wait))?;
-            if let Some(message) = Self::try_receive(py, core, false) {
-                return Ok(message);
-            }
-            let mut blank = Blank::large(py, len)?;
-            let space = blank.space();
-            if block(py, deadline, &self.subject, |wait| core.receive(space, true, wait))?.is_some() {
-                return Ok(blank.filled());
-            }
-        }
+/// A connection that nobody can use any more closes in the background.
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.core.get().ok().and_then(core::Connection::close);
     }
 }
 
@@ -139,10 +193,7 @@ impl Connection {
     #[pyo3(signature = (buf, *, timeout = None))]
     fn send(&self, buf: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
         let deadline = &mut deadline(buf.py(), timeout)?;
-        match buf.cast_exact::<PyBytes>() {
-            Ok(bytes) => self.send_one(buf.py(), bytes.as_bytes(), deadline),
-            Err(_) => self.send_one(buf.py(), Message::new(buf)?.bytes(), deadline),
-        }
+        self.send_one(buf.py(), Message::new(buf)?, deadline)
     }
 
     /// Send several buffers as one message.
@@ -152,10 +203,11 @@ impl Connection {
         let (core, deadline) = (self.core(py)?, &mut deadline(py, timeout)?);
         let parts = bufs.try_iter()?.map(|part| Message::new(&part?)).collect::<PyResult<Vec<_>>>()?;
         let slices: Vec<_> = parts.iter().map(Message::bytes).collect();
-        if core.try_send_parts(&slices) {
+        if core.try_send(&slices) {
             return Ok(());
         }
-        block(py, deadline, &self.subject, |wait| core.send(&slices, wait))
+        let buffer = Parts::new(parts)?;
+        self.call(py, deadline, |core| core.send(Driver::Thread, buffer)).map(drop)
     }
 
     /// Send each buffer as a message. Any exception's `sent` says how many went.
@@ -171,8 +223,7 @@ impl Connection {
     /// Wait until the peer's library holds everything sent so far.
     #[pyo3(signature = (*, timeout = None))]
     fn flush(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
-        let core = self.core(py)?;
-        block(py, &mut deadline(py, timeout)?, &self.subject, |wait| core.flush(wait))
+        self.call(py, &mut deadline(py, timeout)?, |core| Ok(core.flush())).map(drop)
     }
 
     /// Receive the next message. If this raises, nothing is lost.
@@ -191,8 +242,8 @@ impl Connection {
         if core.try_receive(&mut target, 1, deadline.may_block()) == 1 {
             return Ok(target.1);
         }
-        let len = block(py, deadline, &self.subject, |wait| core.receive(target.0, false, wait))?;
-        Ok(len.expect("only an exact receive gives up on a message"))
+        self.call(py, deadline, |core| core.receive_into(Driver::Thread, Box::new(Export::new(view))))?
+            .extract()
     }
 
     /// Wait for one message, and return it with those that are ready after it, up to `limit` in all.
@@ -218,7 +269,7 @@ impl Connection {
     fn next_size(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<usize> {
         let (core, deadline) = (self.core(py)?, &mut deadline(py, timeout)?);
         core.try_next_size()
-            .map_or_else(|| block(py, deadline, &self.subject, |wait| core.next_size(wait)), Ok)
+            .map_or_else(|| self.call(py, deadline, |core| core.next_size(Driver::Thread))?.extract(), Ok)
     }
 
     fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
@@ -235,7 +286,7 @@ impl Connection {
     /// End sending. The peer reads what was sent and then gets `Closed`; receiving goes on.
     fn shutdown(&self, py: Python<'_>) -> PyResult<()> {
         let core = self.core(py)?;
-        py.detach(|| core.shutdown()).map_err(|error| to_exception(py, &error, &self.subject))
+        py.detach(|| core.shutdown()).map_err(|error| self.error(py, &error))
     }
 
     /// Close, waiting until the peer's library holds what was sent. An exception's `unconfirmed` says how
@@ -243,13 +294,15 @@ impl Connection {
     #[pyo3(signature = (*, timeout = None))]
     fn close(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         let deadline = &mut deadline(py, timeout)?;
-        self.core.get().map_or(Ok(()), |core| block(py, deadline, &self.subject, |wait| core.close(wait)))
+        let closing = self.core.get().ok().and_then(|core| py.detach(|| core.close()));
+        closing.map_or(Ok(()), |closing| self.finish(py, &closing, deadline).map(drop))
     }
 
     /// Close at once, discarding what has not left yet. The peer gets `PeerLost`.
     fn abort(&self, py: Python<'_>) {
         if let Ok(core) = self.core.get() {
             py.detach(|| core.abort());
+            release(core.returns());
         }
     }
 

@@ -19,6 +19,7 @@ use crate::blocking::{block, deadline, nanoseconds};
 use crate::connection::{Connection, Details};
 use crate::device::{Device, Route, os_error};
 use crate::errors::own;
+use crate::operation::release;
 use crate::sim::SimNetwork;
 
 /// The attributes of `Limits` that size an endpoint.
@@ -90,6 +91,7 @@ fn event_tuple(py: Python<'_>, event: Event) -> PyResult<Py<PyAny>> {
         Event::Early { id, from } => ("early", id, Route(from)).into_py_any(py),
         Event::Lost { id, reason } => ("lost", id, reason.to_string()).into_py_any(py),
         Event::Released { id, lost, unreported } => ("released", id, lost, unreported).into_py_any(py),
+        Event::WantsLane { id } => ("wants_lane", id).into_py_any(py),
         Event::DeviceDown(reason) => ("device_down", reason).into_py_any(py),
     }
 }
@@ -124,7 +126,7 @@ impl Endpoint {
                 network.network(py).map(|network| network.clock.clone())
             })?,
         };
-        let host = shared_memory.then(|| Host::open(id)).transpose();
+        let host = shared_memory.then(|| Host::open(id, config.spin_time)).transpose();
         let shm_error = host.as_ref().err().map(ToString::to_string);
         let core =
             core::Endpoint::with_verbs(devices, verbs, host.ok().flatten(), config).map_err(os_error)?;
@@ -166,13 +168,13 @@ impl Endpoint {
         poll: bool,
     ) -> PyResult<Vec<Py<PyAny>>> {
         let core = self.core(py)?;
-        let (mut events, mut lanes) = (core.take_events(), core.take_lane_requests());
-        if events.is_empty() && lanes.is_empty() && timeout.is_none_or(|seconds| seconds > 0.0) {
+        let mut events = core.take_events();
+        if events.is_empty() && timeout.is_none_or(|seconds| seconds > 0.0) {
             py.detach(|| core.await_events(ticket, timeout.map_or(NEVER, nanoseconds), poll));
-            (events, lanes) = (core.take_events(), core.take_lane_requests());
+            events = core.take_events();
         }
-        let lanes = lanes.into_iter().map(|id| ("wants_lane", id).into_py_any(py));
-        events.into_iter().map(|event| event_tuple(py, event)).chain(lanes).collect()
+        release(&core.returns);
+        events.into_iter().map(|event| event_tuple(py, event)).collect()
     }
 
     /// Why the RDMA port carries nothing at present, if there is one and it does not.
@@ -252,11 +254,14 @@ impl Endpoint {
     fn establish(&self, id: u64, path: Path, details: &Bound<'_, PyAny>) -> PyResult<Connection> {
         let py = details.py();
         let Agreed { window, max_message_size } = details.getattr("limits")?.extract()?;
+        let transport: String = details.getattr("transport")?.extract()?;
         let details: Details = details.extract()?;
         let Path { route, endpoint_id, initial_mtu, mtu_ladder } = path;
         let path = PeerPath { route: route.0, endpoint: endpoint_id, initial_mtu, mtu_ladder };
-        let core =
-            self.core(py)?.establish(id, path, Terms { window, max_message_size }).map_err(os_error)?;
+        let core = self
+            .core(py)?
+            .establish(id, &transport, path, Terms { window, max_message_size })
+            .map_err(os_error)?;
         Ok(Connection::new(py, core, details))
     }
 
@@ -286,7 +291,10 @@ impl Endpoint {
     }
 
     fn stop(&self, py: Python<'_>) -> PyResult<()> {
-        self.core(py).map(|core| py.detach(|| core.stop()))
+        let core = self.core(py)?;
+        py.detach(|| core.stop());
+        release(&core.returns);
+        Ok(())
     }
 
     fn counters(&self, py: Python<'_>) -> PyResult<Vec<(&'static str, u64)>> {

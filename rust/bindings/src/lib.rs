@@ -8,8 +8,8 @@ mod device;
 mod endpoint;
 mod errors;
 mod operation;
-mod poller;
 mod ring;
+mod selector;
 mod shortcuts;
 mod sim;
 mod stepper;
@@ -27,8 +27,8 @@ mod _core {
         endpoint::Endpoint,
         errors::{begin_exit, is_exiting},
         operation::{Operation, Progress},
-        poller::{Flag, Poller, Reactor},
         ring::SendRing,
+        selector::{Flag, Reactor, Selector},
         sim::SimNetwork,
         stepper::{Stepper, begin_slice, slice_is_spent},
         verbs_info::rdma_survey,

@@ -1,48 +1,38 @@
-//! One call of `burstwire.aio` that could not finish at once. It moves only while its own task advances it.
+//! An operation's result as a Python object, and the operations of `burstwire.aio`.
 
 use std::sync::Arc;
 
-use burstwire_core::connection::{Connection, Halt, Stint};
-use burstwire_core::poller::{self, Awaited};
-use burstwire_core::sys::time::MICROSECOND;
-use burstwire_core::transport::shm::Interest;
-use burstwire_core::wake::wait::Step;
-use burstwire_core::{Error, PART, Receiving, Result, Sending};
+use burstwire_core::buffer::{Returns, SendBuffer};
+use burstwire_core::operation::{self as core, Outcome};
+use burstwire_core::sys::fork::Local;
+use burstwire_core::wake::task::{self, Pending, Task};
+use burstwire_core::{Error, PART, Stash, Supply, connection};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
-use crate::buffers::{Blank, Export, Unfilled};
-use crate::errors::to_exception;
-use crate::poller::Reactor;
-use crate::stepper::{SLICE_END, SpinRecord, Stepper};
+use crate::buffers::{Export, Unfilled};
+use crate::connection::Connection;
+use crate::errors::own;
+use crate::selector::Reactor;
 
-/// The longest that one spin keeps the loop from its descriptors and timers.
-const SPIN: u64 = 50 * MICROSECOND;
 /// Longer copies release the interpreter.
 const LARGE: usize = 4 * PART;
 
-pub enum Work {
-    Send(Vec<Export>, Sending),
-    /// Has its object once the size is known.
-    Receive(Option<(Unfilled, Receiving)>),
-    ReceiveInto(Export, Receiving),
-    Measure,
-    Flush(Option<u64>),
-    Close,
-    Over,
+/// Drops the buffers that the core has handed back. The thread is attached, and holds no lock.
+#[inline]
+pub fn release(returns: &Returns) {
+    while returns.pop().is_some() {}
 }
 
-impl Work {
-    pub fn send(parts: Vec<Export>) -> Self {
-        let sending = Sending::new(&parts.iter().map(Export::bytes).collect::<Vec<_>>());
-        Self::Send(parts, sending)
-    }
-
-    fn interest(&self) -> Interest {
-        match self {
-            Self::Receive(_) | Self::ReceiveInto(..) | Self::Measure => Interest::Data,
-            _ => Interest::Room,
+pub fn to_object(py: Python<'_>, outcome: Outcome) -> PyResult<Bound<'_, PyAny>> {
+    match outcome {
+        Outcome::Nothing => Ok(py.None().into_bound(py)),
+        Outcome::Size(size) => size.into_bound_py_any(py),
+        Outcome::Message(Stash::Supplied(buffer, _)) => {
+            let object = buffer.into_inner().downcast::<Unfilled>().expect("nothing else is supplied");
+            Ok(object.filled().into_bound(py))
         }
+        Outcome::Message(Stash::Own(bytes)) => bytes.into_bound_py_any(py),
     }
 }
 
@@ -57,188 +47,115 @@ pub enum Progress {
     /// The slice is spent.
     #[pyo3(name = "PAUSED")]
     Paused,
-    /// Likewise, but no deadline applies yet.
+    /// The slice is spent, and no deadline applies yet.
     #[pyo3(name = "PAUSED_IN_GRACE")]
     PausedInGrace,
 }
 
-struct Runner<'a> {
-    py: Python<'a>,
-    core: &'a Connection,
-    spins: &'a SpinRecord,
-    interest: Interest,
-    drive: bool,
-    idle: Option<&'a poller::Reactor>,
-    moved: &'a mut usize,
-}
-
-impl Runner<'_> {
-    /// `size` bounds what the steps copy.
-    fn run<T: Send>(
-        &mut self,
-        size: usize,
-        mut step: impl FnMut() -> Result<Step<T>> + Send,
-    ) -> Result<Halt<T>> {
-        let Self { py, core, spins, interest, drive, .. } = *self;
-        let mut stint =
-            Stint { until: SLICE_END.get(), drive, spin: None, moved: self.moved, spin_paid: None };
-        let spin = self.idle.filter(|_| spins.is_promising()).map(|reactor| (SPIN, reactor));
-        let mut halt = Halt::Blocked;
-        if size <= LARGE {
-            halt = core.run_steps(interest, &mut stint, &mut step)?;
-        }
-        if matches!(halt, Halt::Blocked) && (size > LARGE || spin.is_some()) {
-            stint.spin = spin;
-            halt = py.detach(|| core.run_steps(interest, &mut stint, &mut step))?;
-        }
-        match stint.spin_paid {
-            Some(paid) => spins.spun(paid),
-            None if self.idle.is_some() && matches!(halt, Halt::Blocked) => spins.skipped(),
-            None => {}
-        }
-        Ok(halt)
-    }
-}
-
-/// The value of a run that is done. Any other run ends the function.
-macro_rules! done {
-    ($halt:expr) => {
-        match $halt {
-            Halt::Done(value) => value,
-            Halt::Blocked => return Ok(Err(Progress::Blocked)),
-            Halt::Paused { may_expire: true } => return Ok(Err(Progress::Paused)),
-            Halt::Paused { may_expire: false } => return Ok(Err(Progress::PausedInGrace)),
-        }
-    };
-}
-
-enum Value {
-    Nothing,
-    Size(usize),
-    Message(Py<PyAny>),
-}
-
-impl Work {
-    fn advance(&mut self, runner: &mut Runner) -> Result<std::result::Result<Value, Progress>> {
-        let (py, core) = (runner.py, runner.core);
-        Ok(Ok(match self {
-            Self::Send(parts, state) => {
-                let parts: Vec<_> = parts.iter().map(Export::bytes).collect();
-                let size = parts.iter().map(|part| part.len()).fold(0, usize::saturating_add);
-                done!(runner.run(size, || core.send_step(state, &parts))?);
-                Value::Nothing
-            }
-            Self::Receive(slot) => loop {
-                let Some((object, state)) = slot else {
-                    let len = done!(runner.run(0, || core.next_size_step())?);
-                    let blank = Blank::large(py, len).map_err(|_| Error::NoMemory(len))?;
-                    *slot = Some((blank.unbind(), Receiving::default()));
-                    continue;
-                };
-                let space = object.space(py);
-                let received = done!(runner.run(space.len(), || core.receive_step(state, space, true))?);
-                // Without a length, the message was withdrawn and the next one has another size.
-                if let (Some((object, _)), Some(_)) = (slot.take(), received) {
-                    break Value::Message(object.filled());
-                }
-            },
-            Self::ReceiveInto(buffer, state) => {
-                let space = buffer.space();
-                let len = done!(runner.run(space.len(), || core.receive_step(state, space, false))?);
-                Value::Size(len.expect("only an exact receive gives up on a message"))
-            }
-            Self::Measure => Value::Size(done!(runner.run(0, || core.next_size_step())?)),
-            Self::Flush(target) => {
-                done!(runner.run(0, || core.flush_step(target)).map_err(|error| core.flush_error(error))?);
-                Value::Nothing
-            }
-            Self::Close => {
-                done!(runner.run(0, || core.close_step())?);
-                *self = Self::Over;
-                core.finish_close(Ok(())).map(|()| Value::Nothing)?
-            }
-            Self::Over => return Err(Error::Invalid("the operation is over")),
-        }))
-    }
-
-    /// Undoes what is half-done, and says what the call comes to.
-    fn give_up(self, py: Python<'_>, core: &Connection, cause: Error) -> Result<()> {
-        match self {
-            Self::Send(_parts, mut state) => core.cancel_send(&mut state),
-            Self::Receive(Some((mut object, mut state))) => core.cancel_receive(&mut state, object.space(py)),
-            Self::ReceiveInto(mut buffer, mut state) => core.cancel_receive(&mut state, buffer.space()),
-            Self::Flush(_) => return Err(core.flush_error(cause)),
-            Self::Close => return core.finish_close(Err(cause)),
-            Self::Receive(None) | Self::Measure | Self::Over => {}
-        }
-        Err(cause)
-    }
-}
-
+/// One call of `burstwire.aio` that could not finish at once. It moves only while its own task advances it.
 #[pyclass(module = "burstwire._core")]
 pub struct Operation {
-    stepper: Py<Stepper>,
-    work: Work,
+    core: Local<core::Operation>,
+    connection: Py<Connection>,
+    /// The most that it copies.
+    size: usize,
     moved: usize,
-    /// What the call returns, once it is done.
+    /// After `BLOCKED`, the reactor's token to wait for.
     #[pyo3(get)]
-    result: Option<Py<PyAny>>,
+    token: u64,
 }
 
 impl Operation {
-    pub fn new(stepper: Py<Stepper>, work: Work) -> Self {
-        Self { stepper, work, moved: 0, result: None }
+    pub fn start(
+        py: Python<'_>,
+        connection: &Py<Connection>,
+        size: usize,
+        start: impl FnOnce(&Arc<connection::Connection>) -> burstwire_core::Result<core::Operation>,
+    ) -> PyResult<Self> {
+        let core = Local::new(connection.get().start(py, start)?);
+        Ok(Self { core, connection: connection.clone_ref(py), size, moved: 0, token: 0 })
     }
 
-    fn core(&self, py: Python<'_>) -> PyResult<&Arc<Connection>> {
-        self.stepper.get().connection.get().core(py)
+    pub fn core(&self, py: Python<'_>) -> PyResult<&core::Operation> {
+        own(py, &self.core, &self.connection.get().subject)
     }
 
-    pub fn awaited(&self, py: Python<'_>) -> PyResult<Awaited> {
-        Ok(Awaited::Connection(self.core(py)?.clone(), self.work.interest()))
-    }
-
-    fn give_up(&mut self, py: Python<'_>, cause: Error) -> Result<()> {
-        let work = std::mem::replace(&mut self.work, Work::Over);
-        work.give_up(py, self.stepper.get().connection.get().core.get()?, cause)
+    /// A turn of the task, which releases the interpreter for a long copy or a spin.
+    fn poll(
+        &mut self,
+        py: Python<'_>,
+        reactor: Option<&task::Reactor>,
+        idle: bool,
+    ) -> Result<Supply<()>, Pending> {
+        let (core, moved) = (self.core.get()?, &mut self.moved);
+        let spins = idle.then_some(&core.connection().spins);
+        let would_spin = reactor.is_some() && spins.is_some_and(|spins| spins.is_promising());
+        if self.size <= LARGE {
+            let polled = core.poll(Task::new(reactor.filter(|_| !would_spin), spins, moved));
+            if !(would_spin && matches!(polled, Err(Pending::Blocked(_)))) {
+                return polled;
+            }
+        }
+        py.detach(|| core.poll(Task::new(reactor, spins, moved)))
     }
 }
 
 #[pymethods]
 impl Operation {
-    /// Goes on as far as it can without sleeping. Given the reactor of an `idle` loop, it may spin a little.
-    #[pyo3(signature = (drive, idle, /))]
-    fn advance(&mut self, py: Python<'_>, drive: bool, idle: Option<&Reactor>) -> PyResult<Progress> {
-        let Stepper { connection, spins } = self.stepper.get();
-        let (core, idle) = (connection.get().core(py)?, idle.map(|idle| idle.core(py)).transpose()?);
-        let (interest, moved) = (self.work.interest(), &mut self.moved);
-        let outcome = self.work.advance(&mut Runner { py, core, spins, interest, drive, idle, moved });
-        self.result = match outcome.map_err(|error| to_exception(py, &error, &connection.get().subject))? {
-            Ok(Value::Nothing) => None,
-            Ok(Value::Size(size)) => Some(size.into_py_any(py)?),
-            Ok(Value::Message(message)) => Some(message),
-            Err(progress) => return Ok(progress),
-        };
-        self.work = Work::Over;
-        Ok(Progress::Done)
+    /// Goes on as far as it can without sleeping. Given a reactor it may wait, and if the loop is `idle`, spin.
+    #[pyo3(signature = (reactor, idle, /))]
+    fn advance(&mut self, py: Python<'_>, reactor: Option<&Reactor>, idle: bool) -> PyResult<Progress> {
+        let reactor = reactor.map(|reactor| reactor.core(py)).transpose()?;
+        loop {
+            return Ok(match self.poll(py, reactor, idle) {
+                Ok(Supply::Needs(len)) => {
+                    self.size = len;
+                    if !self.core(py)?.supply(Unfilled::new(py, len)?) {
+                        continue;
+                    }
+                    Progress::Done
+                }
+                Ok(Supply::Ready(())) => Progress::Done,
+                Err(Pending::Blocked(token)) => {
+                    self.token = token.unwrap_or(0);
+                    Progress::Blocked
+                }
+                Err(Pending::Paused { may_expire: true }) => Progress::Paused,
+                Err(Pending::Paused { may_expire: false }) => Progress::PausedInGrace,
+                Err(Pending::Failed(error)) => return Err(self.connection.get().error(py, &error)),
+            });
+        }
     }
 
-    /// Gives up because the time has run out. It raises, unless this is a close with nothing unconfirmed.
-    fn expire(&mut self, py: Python<'_>) -> PyResult<()> {
-        let result = self.give_up(py, Error::Timeout);
-        result.map_err(|error| to_exception(py, &error, &self.stepper.get().connection.get().subject))
+    /// What the call returns or raises. If it is not done, its time has run out.
+    fn result<'py>(&self, py: Python<'py>, done: bool) -> PyResult<Bound<'py, PyAny>> {
+        let core = self.core(py)?;
+        if !done {
+            core.give_up(Error::Timeout);
+        }
+        release(core.connection().returns());
+        to_object(py, core.take().map_err(|error| self.connection.get().error(py, &error))?)
+    }
+
+    /// Starts the next message of an operation from `taking_turn`.
+    #[pyo3(signature = (buf, /))]
+    fn load(&mut self, buf: &Bound<'_, PyAny>) -> PyResult<()> {
+        let buffer = Export::readable(buf)?;
+        (self.size, self.moved) = (buffer.part(0).map_or(0, <[u8]>::len), 0);
+        self.core(buf.py()).map(|core| core.load(buffer))
     }
 
     /// Gives up, if it is not over, and lets go of the buffers.
-    fn cancel(&mut self, py: Python<'_>) {
-        self.give_up(py, Error::Interrupted).ok();
+    fn cancel(&self) {
+        if let Ok(core) = self.core.get() {
+            core.give_up(Error::Interrupted);
+            release(core.connection().returns());
+        }
     }
 }
 
 impl Drop for Operation {
     fn drop(&mut self) {
-        if !matches!(self.work, Work::Over) {
-            Python::attach(|py| self.cancel(py));
-        }
+        self.cancel();
     }
 }

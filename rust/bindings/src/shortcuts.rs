@@ -51,7 +51,7 @@ impl Shortcut for Send {
         argument: Borrowed<'_, 'py, PyAny>,
     ) -> Option<Bound<'py, PyAny>> {
         let message = argument.cast_exact::<PyBytes>().ok()?;
-        connection.core.get().ok()?.try_send(message.as_bytes()).then(|| py.None().into_bound(py))
+        connection.core.get().ok()?.try_send(&[message.as_bytes()]).then(|| py.None().into_bound(py))
     }
 }
 

@@ -4,18 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use burstwire_core::Sending;
+use burstwire_core::Error;
+use burstwire_core::operation::{Driver, Operation};
 use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::time::{Clock, SECOND};
 use burstwire_core::transport::datagram::device::sim::{Conditions, Network};
 use burstwire_core::wake::wait::Step;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 
 use crate::blocking::nanoseconds;
+use crate::buffers::Export;
 use crate::connection::Connection;
 use crate::device::{Device, os_error};
-use crate::errors::{config_error, own, to_exception};
+use crate::errors::{config_error, own};
+use crate::operation::release;
 
 /// A seeded network within this process. Endpoints join it with `transport=network`.
 #[pyclass(frozen, module = "burstwire._core")]
@@ -136,39 +138,36 @@ impl SimNetwork {
 
     /// A `send` in steps, since nothing may wait in virtual time.
     #[staticmethod]
-    fn begin_send(connection: Py<Connection>, message: Bound<'_, PyBytes>) -> SimSend {
-        SimSend { connection, progress: Sending::new(&[message.as_bytes()]), message: message.unbind() }
+    fn begin_send(connection: Bound<'_, Connection>, message: &Bound<'_, PyAny>) -> PyResult<SimSend> {
+        let buffer = Export::readable(message)?;
+        let operation = connection.get().start(message.py(), |core| core.send(Driver::Task, buffer))?;
+        Ok(SimSend { operation, connection: connection.unbind() })
     }
 }
 
-#[pyclass(module = "burstwire._core")]
+#[pyclass(frozen, module = "burstwire._core")]
 pub struct SimSend {
+    operation: Operation,
     connection: Py<Connection>,
-    message: Py<PyBytes>,
-    progress: Sending,
 }
 
 #[pymethods]
 impl SimSend {
     /// Goes on to the next point at which a real `send` could time out: "done", "moved" or "blocked".
-    fn step(&mut self, py: Python<'_>) -> PyResult<&'static str> {
-        let core = self.connection.get().core(py)?;
+    fn step(&self, py: Python<'_>) -> PyResult<&'static str> {
         loop {
-            match core.send_step(&mut self.progress, &[self.message.as_bytes(py)]) {
-                Ok(Step::Committed) => {}
-                Ok(Step::Done(())) => return Ok("done"),
-                Ok(Step::Moved(_)) => return Ok("moved"),
-                Ok(Step::Blocked) => return Ok("blocked"),
-                Err(error) => {
-                    core.cancel_send(&mut self.progress);
-                    let peer = self.connection.getattr(py, "peer")?;
-                    return Err(to_exception(py, &error, &format!("connection to {peer}")));
-                }
+            match self.operation.step() {
+                Step::Committed => {}
+                Step::Done(_) => break,
+                Step::Moved(_) => return Ok("moved"),
+                Step::Blocked => return Ok("blocked"),
             }
         }
+        release(self.operation.connection().returns());
+        self.operation.take().map(|_| "done").map_err(|error| self.connection.get().error(py, &error))
     }
 
-    fn cancel(&mut self, py: Python<'_>) -> PyResult<()> {
-        self.connection.get().core(py).map(|core| core.cancel_send(&mut self.progress))
+    fn cancel(&self) {
+        self.operation.give_up(Error::Interrupted);
     }
 }

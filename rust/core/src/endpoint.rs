@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 
+use crate::buffer::Returns;
 use crate::connection::{Connection, Terms};
-use crate::sys::time::{Clock, now};
+use crate::sys::time::{Clock, MILLISECOND};
 use crate::sys::{self, lock};
 use crate::transport::datagram::completion::{QueuePair, QueueSizes};
 use crate::transport::datagram::device::ud::Fabric;
@@ -16,9 +15,10 @@ use crate::transport::datagram::device::{Address, Device};
 use crate::transport::datagram::engine::{Engine, Event, PeerPath};
 use crate::transport::datagram::hub::Hub;
 use crate::transport::rdma::Rdma;
-use crate::transport::shm::{Host, Link};
+use crate::transport::shm::Host;
+use crate::transport::{Link, datagram};
 use crate::wake::signal::Signal;
-use crate::wake::wait::{Step, Wait, Waitable, is_worth_spinning, spin_once};
+use crate::wake::wait::{Deadline, Step, Wait, Waitable};
 use crate::{Error, Result};
 
 /// The peer's half of a handshake runs in Python, so its answer is polled for this many `spin_time`s.
@@ -39,11 +39,8 @@ pub struct Endpoint {
     pub shm: Option<Arc<Host>>,
     /// Until the endpoint stops.
     fabric: Mutex<Option<Arc<Fabric>>>,
-    /// Connections that have asked for an RC queue pair.
-    lane_requests: Mutex<Vec<u64>>,
+    pub returns: Arc<Returns>,
     events: Arc<Signal>,
-    /// The waits for events since polling last paid.
-    futile_polls: AtomicU32,
     thread: Mutex<Option<JoinHandle<()>>>,
     connections: Mutex<BTreeMap<u64, Weak<Connection>>>,
 }
@@ -70,20 +67,21 @@ impl Endpoint {
         let engine = Engine::new(config.id, queue_pairs, config.peer_timeout);
         let events = engine.signal.clone();
         let hub = Arc::new(Hub::new(engine, config.clock, config.spin_time)?);
-        let driven = hub.clone();
-        let thread = matches!(hub.clock, Clock::Real)
-            .then(|| sys::spawn("burstwire-io", move || driven.run()))
-            .transpose()?;
-        Ok(Arc::new(Self {
+        let endpoint = Arc::new(Self {
             hub,
             shm,
             fabric: fabric.into(),
-            lane_requests: Mutex::default(),
+            returns: Returns::new(events.clone()),
             events,
-            futile_polls: 0.into(),
-            thread: thread.into(),
+            thread: Mutex::default(),
             connections: Mutex::default(),
-        }))
+        });
+        if matches!(endpoint.hub.clock, Clock::Real) {
+            let hub = endpoint.hub.clone();
+            *lock(&endpoint.thread) = Some(sys::spawn("burstwire-io", move || hub.run())?);
+            endpoint.shm.iter().try_for_each(Host::start)?;
+        }
+        Ok(endpoint)
     }
 
     pub fn fabric(&self) -> Option<Arc<Fabric>> {
@@ -93,17 +91,7 @@ impl Endpoint {
     /// The RDMA side of an open connection over verbs.
     pub fn rdma(&self, id: u64) -> Option<Arc<Rdma>> {
         let connection = lock(&self.connections).get(&id)?.upgrade();
-        connection?.rdma.clone()
-    }
-
-    pub(crate) fn request_lane(&self, id: u64) {
-        lock(&self.lane_requests).push(id);
-        self.events.notify();
-    }
-
-    /// Each must be answered with `Rdma::use_lane` or `Rdma::give_up`.
-    pub fn take_lane_requests(&self) -> Vec<u64> {
-        std::mem::take(&mut lock(&self.lane_requests))
+        connection?.link.rdma().cloned()
     }
 
     pub fn reaches(&self, address: &Address) -> bool {
@@ -128,31 +116,11 @@ impl Endpoint {
     /// Waits for an event, or for `wake`. With `poll` it first drives the devices for a while, which saves
     /// waking two threads for the next message of a handshake.
     pub fn await_events(&self, ticket: u32, timeout_ns: u64, poll: bool) {
-        let started = now();
-        let longest = (HANDSHAKE_SPINS * self.hub.spin_time).min(timeout_ns);
-        if poll && longest > 0 && self.poll_for_events(ticket, started, longest) {
-            return;
+        let has_news = || Ok(Step::from_option((self.ticket() != ticket).then_some(())));
+        let managing = Managing { endpoint: self, poll: poll && self.hub.spin_time > 0 };
+        if Wait::new(&mut Deadline::after(timeout_ns), None).until(&managing, has_news).is_err() {
+            self.hub.stop_managing();
         }
-        self.hub.stop_managing();
-        let armed = self.events.arm();
-        if self.ticket() == ticket {
-            self.events.sleep(armed, timeout_ns.saturating_sub(now() - started));
-        }
-    }
-
-    fn poll_for_events(&self, ticket: u32, started: u64, longest: u64) -> bool {
-        if !is_worth_spinning(self.futile_polls.fetch_add(1, Relaxed)) {
-            return false;
-        }
-        while self.ticket() == ticket {
-            let now = now();
-            if now - started >= longest || !spin_once(now, u64::MAX) {
-                return false;
-            }
-            self.hub.manage();
-        }
-        self.futile_polls.store(0, Relaxed);
-        true
     }
 
     pub fn wake(&self) {
@@ -172,24 +140,19 @@ impl Endpoint {
         self.hub.change(|engine, _| engine.open(id, remote_id, route, window));
     }
 
-    /// Completes an open connection, on shared memory if both sides have joined it.
-    pub fn establish(self: &Arc<Self>, id: u64, path: PeerPath, terms: Terms) -> io::Result<Arc<Connection>> {
+    /// Completes an open connection, on the transport of that name.
+    pub fn establish(
+        self: &Arc<Self>,
+        id: u64,
+        transport: &str,
+        path: PeerPath,
+        terms: Terms,
+    ) -> io::Result<Arc<Connection>> {
         let signal = self.hub.inspect(|engine, _| Some(engine.entry(id)?.signal.clone()));
         let signal = signal.ok_or_else(|| io::Error::other("the endpoint is closed"))?;
-        let link = match &self.shm {
-            Some(host) if host.is_joined(id) => Some(host.take(id, signal.clone())?),
-            Some(host) => {
-                host.discard(id);
-                None
-            }
-            None => None,
-        };
-        let rdma = match (path.route, &link) {
-            (Address::Ib(peer), None) => self.fabric().map(|fabric| Rdma::new(fabric, peer, signal.clone())),
-            _ => None,
-        };
-        self.hub.change(|engine, now| engine.establish(id, path, link.clone(), now));
-        let connection = Arc::new(Connection::new(self.clone(), id, terms, link, rdma, signal));
+        let entry = datagram::Link { hub: self.hub.clone(), id, signal };
+        let link = Link::establish(transport, entry, path, self.shm.as_ref(), self.fabric())?;
+        let connection = Arc::new(Connection::new(self.clone(), link, terms));
         lock(&self.connections).insert(id, Arc::downgrade(&connection));
         Ok(connection)
     }
@@ -207,11 +170,8 @@ impl Endpoint {
         self.hub.change(|engine, _| engine.fail(id, Error::lost("the peer aborted the connection")));
     }
 
-    pub(crate) fn forget(&self, id: u64, link: Option<&Link>) {
+    pub(crate) fn forget(&self, id: u64) {
         lock(&self.connections).remove(&id);
-        if let (Some(host), Some(link)) = (&self.shm, link) {
-            host.retire(link);
-        }
     }
 
     fn live_connections(&self) -> Vec<Arc<Connection>> {
@@ -221,7 +181,7 @@ impl Endpoint {
     /// Starts to close every connection, all at once.
     pub fn close_connections(&self) {
         self.hub.inspect(|engine, _| engine.unreported = (0, None));
-        self.live_connections().iter().for_each(|connection| connection.close_in_background());
+        self.live_connections().iter().for_each(|connection| drop(connection.close()));
     }
 
     /// Whether `drain` would return at once.
@@ -231,7 +191,7 @@ impl Endpoint {
 
     /// After `close_connections`, waits until the peers' libraries hold what was sent.
     pub fn drain(&self, wait: &mut Wait) -> Result<()> {
-        self.live_connections().iter().for_each(|connection| connection.close_in_background());
+        self.live_connections().iter().for_each(|connection| drop(connection.close()));
         let waited = wait.until(&Settling(self), || Ok(Step::from_option(self.is_settled().then_some(()))));
         if waited == Err(Error::Interrupted) {
             return waited;
@@ -276,6 +236,33 @@ impl Drop for Endpoint {
     }
 }
 
+/// The connection manager's wait for events.
+struct Managing<'a> {
+    endpoint: &'a Endpoint,
+    poll: bool,
+}
+
+impl Waitable for Managing<'_> {
+    fn drive(&self) {
+        if self.poll {
+            self.endpoint.hub.manage();
+        }
+    }
+
+    fn spin_time(&self) -> u64 {
+        if self.poll { HANDSHAKE_SPINS * self.endpoint.hub.spin_time } else { 0 }
+    }
+
+    fn arm(&self) -> u32 {
+        self.endpoint.hub.stop_managing();
+        self.endpoint.events.arm()
+    }
+
+    fn sleep(&self, ticket: u32, timeout_ns: u64) -> bool {
+        self.endpoint.events.sleep(ticket, timeout_ns)
+    }
+}
+
 /// Wakes when a connection has gone, and often enough to see a linger run out.
 struct Settling<'a>(&'a Endpoint);
 
@@ -285,6 +272,6 @@ impl Waitable for Settling<'_> {
     }
 
     fn sleep(&self, ticket: u32, timeout_ns: u64) -> bool {
-        self.0.events.sleep(ticket, timeout_ns.min(10 * sys::time::MILLISECOND))
+        self.0.events.sleep(ticket, timeout_ns.min(10 * MILLISECOND))
     }
 }

@@ -6,12 +6,14 @@
 
 mod offer;
 mod reader;
+mod stash;
 mod writer;
 
 use std::mem::MaybeUninit;
 
 pub use self::offer::{Fetch, Fetched, LEAST_OFFER, MOST_OFFER, Offer};
-pub use self::reader::{Reader, Receiving};
+pub use self::reader::{Reader, Receiving, Supply};
+pub use self::stash::Stash;
 pub use self::writer::{Sending, Writer};
 use crate::{Error, Result};
 

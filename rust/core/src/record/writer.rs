@@ -1,15 +1,16 @@
 //! Cutting messages into records, within the window.
 
 use super::{Geometry, HEADER, MOST_OFFER, Offer, PART, Record, STEP, Sink};
+use crate::buffer::SendBuffer;
 use crate::wake::wait::Step;
-use crate::{Error, Result, sys};
+use crate::{Error, Result};
 
-/// How far one message has got. Dropping it half-way needs `Writer::cancel`.
+/// How far one message has got. Dropping it half-way needs `Writer::withdraw`.
 #[derive(Default)]
 pub struct Sending {
     total: usize,
     sent: usize,
-    /// The buffer that comes next, and the place in it.
+    /// The part that comes next, and the place in it.
     index: usize,
     offset: usize,
     begun: bool,
@@ -18,16 +19,14 @@ pub struct Sending {
 }
 
 impl Sending {
-    #[inline]
-    pub fn new(buffers: &[&[u8]]) -> Self {
-        Self {
-            total: buffers.iter().fold(0, |sum, buffer| sum.saturating_add(buffer.len())),
-            ..Self::default()
-        }
+    pub fn new(buffer: &dyn SendBuffer) -> Self {
+        let parts = (0..).map_while(|index| buffer.part(index));
+        Self { total: parts.fold(0, |sum, part| sum.saturating_add(part.len())), ..Self::default() }
     }
 
-    pub(crate) fn total(&self) -> usize {
-        self.total
+    /// What is left of the part that comes next.
+    fn rest<'a>(&self, buffer: &'a dyn SendBuffer) -> &'a [u8] {
+        &buffer.part(self.index).expect("the parts add up to the total")[self.offset..]
     }
 
     pub(crate) fn has_begun(&self) -> bool {
@@ -39,18 +38,18 @@ impl Sending {
     }
 
     /// The bytes that come next, as far as one offer can cover them. The last byte is left for the commit.
-    pub(crate) fn offerable<'a>(&mut self, buffers: &[&'a [u8]]) -> &'a [u8] {
-        while self.offset == buffers[self.index].len() {
+    pub(crate) fn offerable<'a>(&mut self, buffer: &'a dyn SendBuffer) -> &'a [u8] {
+        while self.rest(buffer).is_empty() {
             (self.index, self.offset) = (self.index + 1, 0);
         }
-        let rest = &buffers[self.index][self.offset..];
+        let rest = self.rest(buffer);
         &rest[..rest.len().min(self.total - self.sent - 1).min(MOST_OFFER)]
     }
 
-    fn gather(&mut self, sink: &mut impl Sink, buffers: &[&[u8]], len: usize) {
+    fn gather(&mut self, sink: &mut dyn Sink, buffer: &dyn SendBuffer, len: usize) {
         let mut at = 0;
         while at < len {
-            let rest = &buffers[self.index][self.offset..];
+            let rest = self.rest(buffer);
             let piece = &rest[..rest.len().min(len - at)];
             sink.write(at, piece);
             at += piece.len();
@@ -69,10 +68,8 @@ pub struct Writer {
     max_message: u64,
     /// The end of the last aborted message. What lies before it is not charged to the window.
     floor: u64,
-    /// The thread whose message is half-written.
-    turn: Option<usize>,
-    /// Whether anybody has had to wait for the turn since this was last taken.
-    pub turn_wanted: bool,
+    /// A message has begun, and is neither finished nor withdrawn.
+    is_half_way: bool,
     ended: Option<Error>,
     pub messages: u64,
     pub bytes: u64,
@@ -80,36 +77,26 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(geometry: Geometry, max_message: u64) -> Self {
-        Self {
-            geometry,
-            max_message,
-            floor: 0,
-            turn: None,
-            turn_wanted: false,
-            ended: None,
-            messages: 0,
-            bytes: 0,
-        }
+        Self { geometry, max_message, floor: 0, is_half_way: false, ended: None, messages: 0, bytes: 0 }
     }
 
     /// Whether `bytes` more keep the unread part of the stream, from `floor` on, within `limit`.
     #[inline(always)]
-    fn fits(sink: &mut impl Sink, floor: u64, bytes: u64, limit: u64) -> Result<bool> {
+    fn fits(sink: &mut (impl Sink + ?Sized), floor: u64, bytes: u64, limit: u64) -> Result<bool> {
         let end = sink.written() + bytes;
         Ok(end - sink.consumed(false)?.max(floor) <= limit || end - sink.consumed(true)?.max(floor) <= limit)
     }
 
     #[inline(always)]
-    fn fits_window(&self, sink: &mut impl Sink, len: u64) -> Result<bool> {
+    fn fits_window(&self, sink: &mut (impl Sink + ?Sized), len: u64) -> Result<bool> {
         Self::fits(sink, self.floor, len, self.geometry.window + self.geometry.lag)
     }
 
     /// Writes a short message if nothing at all stands in its way.
     #[inline(always)]
-    pub fn try_write(&mut self, sink: &mut impl Sink, parts: &[&[u8]]) -> bool {
+    pub fn try_write(&mut self, sink: &mut (impl Sink + ?Sized), parts: &[&[u8]]) -> bool {
         let len = parts.iter().fold(0, |sum: u64, part| sum.saturating_add(part.len() as u64));
         let ready = len <= self.geometry.window.min(self.max_message).min(PART as u64)
-            && self.turn.is_none()
             && self.ended.is_none()
             && sink.check().is_ok()
             && matches!(self.fits_window(sink, len), Ok(true));
@@ -129,8 +116,18 @@ impl Writer {
         ready
     }
 
+    /// `try_write` for each message until one does not go. Returns how many went.
     #[inline(always)]
-    fn count(&mut self, sink: &mut impl Sink, len: u64) {
+    pub fn try_write_each(
+        &mut self,
+        sink: &mut impl Sink,
+        messages: impl Iterator<Item: AsRef<[u8]>>,
+    ) -> usize {
+        messages.take_while(|message| self.try_write(sink, &[message.as_ref()])).count()
+    }
+
+    #[inline(always)]
+    fn count(&mut self, sink: &mut (impl Sink + ?Sized), len: u64) {
         sink.finished(len);
         self.messages += 1;
         self.bytes += len;
@@ -138,9 +135,9 @@ impl Writer {
 
     pub fn step(
         &mut self,
-        sink: &mut impl Sink,
+        sink: &mut dyn Sink,
         message: &mut Sending,
-        buffers: &[&[u8]],
+        buffer: &dyn SendBuffer,
     ) -> Result<Step<()>> {
         if !self.admits(sink, message)? {
             return Ok(Step::Blocked);
@@ -156,12 +153,12 @@ impl Writer {
             }
             if !message.begun && len < message.total {
                 sink.commit(Record::Begin(total));
-                (message.begun, self.turn) = (true, Some(sys::thread_id()));
+                (message.begun, self.is_half_way) = (true, true);
             }
-            message.gather(sink, buffers, len);
+            message.gather(sink, buffer, len);
             sink.commit(record);
             if message.sent == message.total {
-                (message.begun, self.turn) = (false, None);
+                self.is_half_way = false;
                 self.count(sink, total);
                 return Ok(Step::Done(()));
             }
@@ -175,28 +172,28 @@ impl Writer {
 
     /// A message that fits the window waits until all of it fits, and then never blocks or aborts.
     #[inline(always)]
-    fn admits(&mut self, sink: &mut impl Sink, message: &Sending) -> Result<bool> {
+    fn admits(&mut self, sink: &mut dyn Sink, message: &Sending) -> Result<bool> {
         self.ended.clone().map_or_else(|| sink.check(), Err)?;
         let total = message.total as u64;
         if total > self.max_message {
             return Err(Error::TooLarge { size: total, limit: self.max_message });
         }
         let charge = if total <= self.geometry.window { total } else { 0 };
-        Ok(message.begun || (self.has_turn()? && self.fits_window(sink, charge)?))
+        Ok(message.begun || self.fits_window(sink, charge)?)
     }
 
     /// Starts a message that is longer than the window, and sends none of its bytes.
-    pub fn begin(&mut self, sink: &mut impl Sink, message: &mut Sending) -> Result<Step<()>> {
+    pub fn begin(&mut self, sink: &mut dyn Sink, message: &mut Sending) -> Result<Step<()>> {
         if !self.admits(sink, message)? || !Self::fits(sink, 0, HEADER, self.geometry.run_ahead)? {
             return Ok(Step::Blocked);
         }
         sink.commit(Record::Begin(message.total as u64));
-        (message.begun, self.turn) = (true, Some(sys::thread_id()));
+        (message.begun, self.is_half_way) = (true, true);
         Ok(Step::Moved(0))
     }
 
     /// Offers the next bytes of a message that has begun. Until `answer` has one, it takes no other step.
-    pub fn offer(&mut self, sink: &mut impl Sink, message: &mut Sending, offer: Offer) -> Result<()> {
+    pub fn offer(&mut self, sink: &mut dyn Sink, message: &mut Sending, offer: Offer) -> Result<()> {
         self.admits(sink, message)?;
         sink.write(0, &offer.payload());
         sink.commit(Record::Offer(offer.len));
@@ -206,7 +203,7 @@ impl Writer {
     }
 
     /// The bytes that the reader took of the offer, all or none, once it has said.
-    pub fn answer(&mut self, sink: &mut impl Sink, message: &mut Sending) -> Result<Option<usize>> {
+    pub fn answer(&mut self, sink: &mut dyn Sink, message: &mut Sending) -> Result<Option<usize>> {
         self.admits(sink, message)?;
         let taken = match sink.written() - sink.consumed(true)? {
             0 => message.offered,
@@ -217,34 +214,28 @@ impl Writer {
         Ok(Some(taken))
     }
 
-    fn has_turn(&mut self) -> Result<bool> {
-        if self.turn == Some(sys::thread_id()) {
-            return Err(Error::Invalid("this thread is already half-way through a send on the connection"));
-        }
-        self.turn_wanted |= self.turn.is_some();
-        Ok(self.turn.is_none())
+    pub fn ended(&self) -> Option<Error> {
+        self.ended.clone()
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.turn.is_none()
+    pub fn is_half_way(&self) -> bool {
+        self.is_half_way
     }
 
-    pub fn cancel(&mut self, sink: &mut impl Sink, message: &mut Sending) {
-        message.offered = 0;
-        if std::mem::take(&mut message.begun) {
-            self.withdraw(sink);
-        }
+    pub fn is_long(&self, message: &Sending) -> bool {
+        message.total as u64 > self.geometry.window
     }
 
-    fn withdraw(&mut self, sink: &mut impl Sink) {
-        if self.turn.take().is_some() && sink.check().is_ok() {
+    /// Takes back the half-written message, if there is one.
+    pub fn withdraw(&mut self, sink: &mut dyn Sink) {
+        if std::mem::take(&mut self.is_half_way) && sink.check().is_ok() {
             sink.commit(Record::Abort);
             self.floor = sink.written();
         }
     }
 
     /// Ends the stream, withdrawing any half-written message. Later sends fail with `reason`.
-    pub fn end(&mut self, sink: &mut impl Sink, reason: Error) {
+    pub fn end(&mut self, sink: &mut dyn Sink, reason: Error) {
         self.withdraw(sink);
         if self.ended.replace(reason).is_none() && sink.check().is_ok() {
             sink.commit(Record::End);
@@ -253,6 +244,6 @@ impl Writer {
 
     /// Stops without a word to the peer.
     pub fn discard(&mut self) {
-        (self.turn, self.ended) = (None, Some(Error::CLOSED));
+        (self.is_half_way, self.ended) = (false, Some(Error::CLOSED));
     }
 }

@@ -3,6 +3,7 @@
 
 pub mod copy;
 pub mod event;
+pub(crate) mod fair;
 pub mod fd;
 pub mod fork;
 #[cfg_attr(all(test, feature = "loom"), path = "../models/futex.rs")]

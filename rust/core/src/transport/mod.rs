@@ -1,5 +1,302 @@
-//! The ways in which bytes reach a peer.
+//! The ways in which bytes reach a peer, behind one seam. This file has the only matches on a link's kind.
+//!
+//! A [`Link`] gives something to wait on, says how much is confirmed, and closes. Its [`Sender`] writes and its
+//! [`Receiver`] reads, each under the lock of its own direction.
+#![allow(unsafe_code)]
 
 pub mod datagram;
+mod liveness;
 pub mod rdma;
 pub mod shm;
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use self::datagram::device::Address;
+use self::datagram::device::ud::Fabric;
+use self::datagram::engine::PeerPath;
+use self::rdma::{Lender, Rdma};
+use self::shm::{Consumer, Host, Producer, Segment, State};
+use crate::buffer::SendBuffer;
+use crate::record::{Geometry, Reader, Receiving, Sending, Sink, Source, Target, Writer};
+use crate::wake::wait::{Interest, Step};
+use crate::wake::watch::Poller;
+use crate::{Error, Result};
+
+/// Every kind has an entry in the datagram engine, which carries its keepalives and its close.
+pub(crate) enum Link {
+    Shm(datagram::Link, Arc<Host>, Arc<Segment>),
+    Datagram(datagram::Link),
+    Rdma(datagram::Link, Arc<Rdma>),
+}
+
+impl Link {
+    /// Completes an open entry as a link of the transport that the handshake has named.
+    pub fn establish(
+        transport: &str,
+        entry: datagram::Link,
+        path: PeerPath,
+        host: Option<&Arc<Host>>,
+        fabric: Option<Arc<Fabric>>,
+    ) -> io::Result<Self> {
+        let (id, signal) = (entry.id, entry.signal.clone());
+        host.iter().filter(|_| transport != "shm").for_each(|host| host.discard(id));
+        let link = match (transport, host, fabric, path.route) {
+            ("shm", Some(host), ..) => Self::Shm(entry, host.clone(), host.take(id, signal)?),
+            ("udp" | "sim", ..) => Self::Datagram(entry),
+            ("verbs", _, Some(fabric), Address::Ib(peer)) => {
+                Self::Rdma(entry, Rdma::new(fabric, peer, signal))
+            }
+            _ => return Err(io::Error::other(format!("the endpoint has no {transport} to {}", path.route))),
+        };
+        let monitored = link.segment().map(|segment| segment.clone() as _);
+        link.entry().hub.change(|engine, now| engine.establish(id, path, monitored, now));
+        Ok(link)
+    }
+
+    /// The part that all kinds share: the connection's signal, what is confirmed, and the state of the close.
+    pub fn entry(&self) -> &datagram::Link {
+        let (Self::Shm(entry, ..) | Self::Datagram(entry) | Self::Rdma(entry, _)) = self;
+        entry
+    }
+
+    fn segment(&self) -> Option<&Arc<Segment>> {
+        if let Self::Shm(.., segment) = self { Some(segment) } else { None }
+    }
+
+    pub fn rdma(&self) -> Option<&Arc<Rdma>> {
+        if let Self::Rdma(_, rdma) = self { Some(rdma) } else { None }
+    }
+
+    pub fn halves(&self, window: u64, max_message: u64) -> ((Sender, Writer), (Receiver, Reader)) {
+        let geometry = self.segment().map_or_else(|| Geometry::datagram(window), |segment| segment.geometry);
+        let mut reader = Reader::new(geometry, max_message);
+        let (sender, receiver) = match self {
+            Self::Shm(.., segment) => {
+                (Sender::Shm(Producer::new(segment.clone())), Receiver::Shm(Consumer::new(segment.clone())))
+            }
+            Self::Datagram(link) => (Sender::Datagram(link.clone()), Receiver::Datagram(link.clone())),
+            Self::Rdma(link, rdma) => {
+                reader.allow_offers();
+                (
+                    Sender::Rdma(link.clone(), Lender::new(rdma.clone())),
+                    Receiver::Rdma(link.clone(), rdma.clone()),
+                )
+            }
+        };
+        ((sender, Writer::new(geometry, max_message)), (receiver, reader))
+    }
+
+    /// Does the work that might unblock a caller. On shared memory, only the peer can.
+    pub fn drive(&self) {
+        if self.segment().is_none() {
+            self.entry().hub.drive();
+        }
+    }
+
+    /// Asks for the calling thread to be woken, and returns the ticket for `sleep`.
+    pub fn arm(&self, interest: Interest) -> u32 {
+        self.segment().map_or_else(|| self.entry().signal.arm(), |segment| segment.arm(interest))
+    }
+
+    pub fn sleep(&self, interest: Interest, ticket: u32, timeout_ns: u64) -> bool {
+        match self.segment() {
+            Some(segment) => segment.sleep(interest, ticket, timeout_ns),
+            None => self.entry().sleep(ticket, timeout_ns),
+        }
+    }
+
+    /// Asks for the next change to reach the connection's signal. Returns whether one could have been missed
+    /// before this call, so that the caller must look once more.
+    pub fn arm_watch(&self, interest: Interest) -> bool {
+        self.segment().inspect(|segment| segment.arm_watch(interest)).is_some()
+    }
+
+    /// Whether the peer has answered an `arm_watch` with news that may have been lost.
+    pub fn has_fired(&self) -> bool {
+        self.segment().is_some_and(|segment| segment.has_fired())
+    }
+
+    /// What must be polled for changes to reach the connection's signal.
+    pub fn poller(&self) -> Arc<dyn Poller> {
+        if let Self::Shm(_, host, _) = self { host.clone() } else { self.entry().hub.clone() }
+    }
+
+    /// Makes every thread and watch set of this process look at the connection again.
+    pub fn wake(&self) {
+        self.segment().inspect(|segment| segment.wake_ourselves());
+        self.entry().signal.notify();
+    }
+
+    /// Ends the outgoing stream, and tells the peer that nothing more is read.
+    pub fn close(&self, sender: &mut Sender, writer: &mut Writer) {
+        // The state goes first, so that a peer that has read the end cannot then send unawares.
+        self.segment().inspect(|segment| segment.set_state(State::Closed));
+        sender.revoke();
+        match sender {
+            Sender::Shm(ring) => {
+                ring.writing(|ring| writer.end(ring, Error::CLOSED));
+                self.entry().close(|_| {});
+            }
+            Sender::Datagram(link) | Sender::Rdma(link, _) => {
+                link.close(|sink| writer.end(sink, Error::CLOSED))
+            }
+        }
+    }
+
+    pub fn abort(&self, sender: &mut Sender, writer: &mut Writer) {
+        self.segment().inspect(|segment| segment.set_state(State::Aborted));
+        sender.revoke();
+        writer.discard();
+        self.entry().abort();
+    }
+
+    /// After `close` or `abort`: gives back what the link holds, and wakes whoever waits on it.
+    pub fn release(&self) {
+        match self {
+            Self::Shm(_, host, segment) => {
+                segment.detach();
+                host.retire(segment);
+            }
+            Self::Datagram(_) => {}
+            Self::Rdma(_, rdma) => rdma.close(),
+        }
+        self.entry().signal.notify();
+    }
+
+    /// The size of the datagrams that carry the messages, while any do.
+    pub fn mtu(&self) -> Option<usize> {
+        self.segment().map_or_else(|| self.entry().mtu(), |_| None)
+    }
+
+    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        match self {
+            Self::Shm(..) => Vec::new(),
+            Self::Datagram(link) => link.counters(),
+            Self::Rdma(link, rdma) => [link.counters(), rdma.counters()].concat(),
+        }
+    }
+}
+
+pub(crate) enum Sender {
+    Shm(Producer),
+    Datagram(datagram::Link),
+    Rdma(datagram::Link, Lender),
+}
+
+impl Sender {
+    /// Writes a short message if nothing at all stands in its way.
+    #[inline(always)]
+    pub fn try_write(&mut self, writer: &mut Writer, parts: &[&[u8]]) -> bool {
+        match (self, parts) {
+            (Self::Shm(ring), _) => ring.writing(
+                #[inline(always)]
+                |ring| writer.try_write(ring, parts),
+            ),
+            (Self::Datagram(link) | Self::Rdma(link, _), [message]) => link.try_write(writer, message),
+            (sender, _) => sender.with_sink(|sink| writer.try_write(sink, parts)).unwrap_or(false),
+        }
+    }
+
+    /// `try_write` for each message until one does not go. Returns how many went.
+    pub fn try_write_each(
+        &mut self,
+        writer: &mut Writer,
+        messages: impl Iterator<Item: AsRef<[u8]>>,
+    ) -> usize {
+        match self {
+            Self::Shm(ring) => ring.writing(|ring| writer.try_write_each(ring, messages)),
+            Self::Datagram(link) | Self::Rdma(link, _) => {
+                link.write(|sink| writer.try_write_each(sink, messages)).unwrap_or(0)
+            }
+        }
+    }
+
+    pub fn with_sink<R>(&mut self, action: impl FnOnce(&mut dyn Sink) -> R) -> Result<R> {
+        match self {
+            Self::Shm(ring) => Ok(ring.writing(|ring| action(ring))),
+            Self::Datagram(link) | Self::Rdma(link, _) => link.write(|sink| action(sink)),
+        }
+    }
+
+    /// One bounded step of a message, whose buffer is the same in every step.
+    ///
+    /// # Safety
+    /// The buffer is not dropped until the message is done, or until `revoke`. An adapter may be reading it.
+    pub unsafe fn step(
+        &mut self,
+        writer: &mut Writer,
+        message: &mut Sending,
+        buffer: &dyn SendBuffer,
+    ) -> Result<Step<()>> {
+        match self {
+            // SAFETY: the caller vouches for the buffer. An offer waits for the reader, as only a long message may.
+            Self::Rdma(link, lender) if writer.is_long(message) => unsafe {
+                lender.step(link, writer, message, buffer)
+            },
+            _ => self.with_sink(|sink| writer.step(sink, message, buffer))?,
+        }
+    }
+
+    /// After this, nothing reads the buffer of the half-written message.
+    pub fn revoke(&mut self) {
+        if let Self::Rdma(_, lender) = self {
+            lender.revoke();
+        }
+    }
+}
+
+pub(crate) enum Receiver {
+    Shm(Consumer),
+    Datagram(datagram::Link),
+    Rdma(datagram::Link, Arc<Rdma>),
+}
+
+impl Receiver {
+    /// Moves short messages that are ready to `target`, up to `limit`, and returns how many. With `glance`, it
+    /// may spin very briefly for the first.
+    #[inline(always)]
+    pub fn try_read(
+        &mut self,
+        reader: &mut Reader,
+        target: &mut impl Target,
+        limit: usize,
+        glance: bool,
+    ) -> usize {
+        match self {
+            Self::Shm(ring) => {
+                if glance && ring.is_empty() {
+                    ring.glance();
+                }
+                reader.try_read(ring, target, limit)
+            }
+            Self::Datagram(link) | Self::Rdma(link, _) => link.try_read(reader, target, limit),
+        }
+    }
+
+    pub fn with_source<R>(&mut self, action: impl FnOnce(&mut dyn Source) -> Result<R>) -> Result<R> {
+        match self {
+            Self::Shm(ring) => action(ring),
+            Self::Datagram(link) | Self::Rdma(link, _) => link.read(|source| action(source))?,
+        }
+    }
+
+    /// Passes a step of the reader's on, unless it was blocked by bytes that this side has to fetch.
+    ///
+    /// # Safety
+    /// As for `Reader::fetch`.
+    pub unsafe fn or_fetch<T>(
+        &self,
+        step: Step<T>,
+        reader: &mut Reader,
+        state: &mut Receiving,
+        to: &mut [MaybeUninit<u8>],
+    ) -> Result<Step<T>> {
+        match (step, self) {
+            // SAFETY: the caller vouches for `to`.
+            (Step::Blocked, Self::Rdma(link, rdma)) => unsafe { rdma::fetch(link, rdma, reader, state, to) },
+            (step, _) => Ok(step),
+        }
+    }
+}

@@ -1,4 +1,7 @@
 //! Waiting, and waking those who wait.
 
 pub mod signal;
+pub mod spin;
+pub mod task;
 pub mod wait;
+pub mod watch;

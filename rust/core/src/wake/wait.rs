@@ -1,31 +1,16 @@
-//! The one loop in which every blocking call waits: try, drive, spin, then sleep.
+//! The one loop in which everything waits: try, drive, spin, then sleep.
 
-use std::cell::Cell;
-
-use crate::sys::time::{MICROSECOND, MILLISECOND, NEVER, SECOND, now};
-use crate::wake::signal::Signal;
-
+use super::signal::Signal;
+use super::spin::{self, History};
+use crate::sys::time::{MILLISECOND, NEVER, SECOND, now};
 use crate::{Error, Result, sys};
 
 /// How often a wait asks whether it was interrupted. Only the main thread runs signal handlers.
-const SLICE: u64 = 50 * MILLISECOND;
-const SLICE_ELSEWHERE: u64 = SECOND;
-/// Spinning starts to offer the core to others after this long.
-const HOT_SPIN: u64 = 10 * MICROSECOND;
-/// A yield that takes longer than this has let another thread run.
-const LONELY_YIELD: u64 = 1500;
-/// One that takes this long has met a thread that keeps the core, and sleeping gets it back sooner.
-const COSTLY_YIELD: u64 = MILLISECOND;
-
-/// After this many waits in a row that ended in a sleep, only every `RETRY_SPIN`th spins first.
-const GIVE_UP_SPIN: u32 = 4;
-const RETRY_SPIN: u32 = 8;
+const CHECK_EVERY: u64 = 50 * MILLISECOND;
+const CHECK_ELSEWHERE: u64 = SECOND;
 
 thread_local! {
-    static FUTILE_SPINS: Cell<u32> = const { Cell::new(0) };
-    /// Whether this thread shares its core, maybe with the very peer that it waits for.
-    static CROWDED: Cell<bool> = const { Cell::new(false) };
-    static NO_YIELD_UNTIL: Cell<u64> = const { Cell::new(0) };
+    static SPINS: History = const { History::new() };
 }
 
 /// What one attempt at an operation came to.
@@ -43,6 +28,39 @@ impl<T> Step<T> {
     pub fn from_option(value: Option<T>) -> Self {
         value.map_or(Self::Blocked, Self::Done)
     }
+
+    /// The value of a step that is done. Any other step is the `Err`, for a caller to pass on.
+    pub fn value<U>(self) -> std::result::Result<T, Step<U>> {
+        match self {
+            Self::Done(value) => Ok(value),
+            Self::Moved(bytes) => Err(Step::Moved(bytes)),
+            Self::Committed => Err(Step::Committed),
+            Self::Blocked => Err(Step::Blocked),
+        }
+    }
+
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Step<U> {
+        self.value().map_or_else(|step| step, |value| Step::Done(change(value)))
+    }
+}
+
+/// The value of a step that is done. Any other step ends the function.
+macro_rules! done {
+    ($step:expr) => {
+        match $step.value() {
+            Ok(value) => value,
+            Err(step) => return Ok(step),
+        }
+    };
+}
+
+pub(crate) use done;
+
+/// What a blocked operation needs of its link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Interest {
+    Data,
+    Room,
 }
 
 /// What a blocked operation waits on.
@@ -58,6 +76,7 @@ pub trait Waitable {
     }
     /// Asks to be woken. The operation is tried once more before `sleep`.
     fn arm(&self) -> u32;
+    /// Returns whether a signal of the operating system ended the sleep.
     fn sleep(&self, ticket: u32, timeout_ns: u64) -> bool;
 }
 
@@ -68,6 +87,84 @@ impl Waitable for Signal {
 
     fn sleep(&self, ticket: u32, timeout_ns: u64) -> bool {
         Signal::sleep(self, ticket, timeout_ns)
+    }
+}
+
+/// Who runs the loop: a thread, which sleeps in it, or a task, which has to leave it instead.
+pub trait Waiter<On> {
+    /// Why the loop ended without a value.
+    type Stop: From<Error>;
+
+    /// Comes after each attempt that may be given up. The deadline counts only if the attempt `may_expire`.
+    fn check(&mut self, now: u64, blocked: bool, may_expire: bool) -> std::result::Result<(), Self::Stop>;
+    /// The bytes that the call has moved so far.
+    fn moved(&mut self) -> &mut usize;
+    /// Whether to go on spinning in a wait that has lasted `waited`.
+    fn may_spin(&self, waited: u64) -> bool;
+    fn record_spin(&self, outcome: fn(&History));
+    fn arm(&mut self, on: &On);
+    fn sleep(&mut self, on: &On, now: u64) -> std::result::Result<(), Self::Stop>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Moving,
+    Driven,
+    Spinning,
+    Armed { slept: bool },
+    Woken,
+}
+
+pub fn run<On: Waitable, W: Waiter<On>, T>(
+    waiter: &mut W,
+    on: &On,
+    mut attempt: impl FnMut() -> Result<Step<T>>,
+) -> std::result::Result<T, W::Stop> {
+    let (mut stage, mut blocked_since) = (Stage::Moving, 0);
+    loop {
+        let step = attempt()?;
+        if !matches!(step, Step::Blocked) && std::mem::replace(&mut stage, Stage::Moving) == Stage::Spinning {
+            waiter.record_spin(History::paid);
+        }
+        match step {
+            Step::Done(value) => return Ok(value),
+            Step::Committed => continue,
+            Step::Moved(bytes) => {
+                *waiter.moved() += bytes;
+                let may_expire = bytes > 0 && *waiter.moved() > on.grace();
+                waiter.check(now(), false, may_expire)?;
+                continue;
+            }
+            Step::Blocked => {}
+        }
+        let now = now();
+        // The device gets one turn even when there is no time at all.
+        waiter.check(now, true, stage != Stage::Moving)?;
+        let waited = now - blocked_since;
+        stage = match stage {
+            Stage::Moving => {
+                blocked_since = now;
+                on.drive();
+                Stage::Driven
+            }
+            Stage::Driven | Stage::Spinning
+                if waited < on.spin_time() && waiter.may_spin(waited) && spin::once(now, waited) =>
+            {
+                on.drive();
+                Stage::Spinning
+            }
+            Stage::Armed { slept } => {
+                if !slept && on.spin_time() > 0 {
+                    waiter.record_spin(History::slept);
+                }
+                waiter.sleep(on, now)?;
+                Stage::Woken
+            }
+            _ => {
+                waiter.arm(on);
+                Stage::Armed { slept: stage == Stage::Woken }
+            }
+        };
     }
 }
 
@@ -96,112 +193,73 @@ impl Deadline {
         self.timeout_ns > 0
     }
 
-    fn at(&mut self, now: u64) -> u64 {
-        *self.at.get_or_insert_with(|| {
-            self.next_check = now + SLICE;
+    fn left(&mut self, now: u64) -> u64 {
+        let at = self.at.get_or_insert_with(|| {
+            self.next_check = now + CHECK_EVERY;
             now.saturating_add(self.timeout_ns)
-        })
+        });
+        at.saturating_sub(now)
     }
 }
 
+/// A thread that waits.
 pub struct Wait<'a> {
     pub deadline: &'a mut Deadline,
     /// Called with no lock held; `true` ends the wait with `Error::Interrupted`.
-    pub interrupted: &'a mut dyn FnMut() -> bool,
+    interrupted: Option<&'a mut dyn FnMut() -> bool>,
+    ticket: u32,
+    moved: usize,
 }
 
-impl Wait<'_> {
-    pub fn until<T>(
-        &mut self,
-        on: &impl Waitable,
-        mut attempt: impl FnMut() -> Result<Step<T>>,
-    ) -> Result<T> {
-        let mut blocked_since = None;
-        let mut ticket = None;
-        let (mut moved, mut spun, mut slept) = (0, false, false);
-        loop {
-            let step = attempt()?;
-            if blocked_since.is_some() && !matches!(step, Step::Blocked) {
-                if spun || slept {
-                    FUTILE_SPINS.set(if slept { FUTILE_SPINS.get().wrapping_add(1) } else { 0 });
-                }
-                (blocked_since, ticket, spun, slept) = (None, None, false, false);
-            }
-            match step {
-                Step::Done(value) => return Ok(value),
-                Step::Committed => {}
-                Step::Moved(bytes) => {
-                    moved += bytes;
-                    self.check(now(), bytes > 0 && moved > on.grace())?;
-                }
-                Step::Blocked => {
-                    let now = now();
-                    // The device gets one turn even when there is no time at all.
-                    let left = self.check(now, blocked_since.is_some())?;
-                    let first = blocked_since.is_none();
-                    let waited = now - *blocked_since.get_or_insert(now);
-                    if let Some(ticket) = ticket.take() {
-                        let slice = if sys::is_main_thread() { SLICE } else { SLICE_ELSEWHERE };
-                        slept = true;
-                        if on.sleep(ticket, left.min(slice)) {
-                            self.deadline.next_check = 0;
-                        }
-                    } else if first {
-                        on.drive();
-                    } else if !slept && waited < on.spin_time() && spin(now, waited) {
-                        spun = true;
-                        on.drive();
-                    } else {
-                        ticket = Some(on.arm());
-                    }
-                }
-            }
-        }
+impl<'a> Wait<'a> {
+    pub fn new(deadline: &'a mut Deadline, interrupted: Option<&'a mut dyn FnMut() -> bool>) -> Self {
+        Self { deadline, interrupted, ticket: 0, moved: 0 }
     }
 
-    /// Returns the time left.
-    fn check(&mut self, now: u64, may_expire: bool) -> Result<u64> {
-        let left = self.deadline.at(now).saturating_sub(now);
-        if now >= self.deadline.next_check {
-            self.deadline.next_check = now + SLICE;
-            if (self.interrupted)() {
+    pub fn until<T>(&mut self, on: &impl Waitable, attempt: impl FnMut() -> Result<Step<T>>) -> Result<T> {
+        run(self, on, attempt)
+    }
+}
+
+impl<On: Waitable> Waiter<On> for Wait<'_> {
+    type Stop = Error;
+
+    fn check(&mut self, now: u64, _blocked: bool, may_expire: bool) -> Result<()> {
+        let left = self.deadline.left(now);
+        if let Some(interrupted) = self.interrupted.as_mut().filter(|_| now >= self.deadline.next_check) {
+            self.deadline.next_check = now + CHECK_EVERY;
+            if interrupted() {
                 return Err(Error::Interrupted);
             }
         }
-        if left == 0 && may_expire { Err(Error::Timeout) } else { Ok(left) }
+        if left == 0 && may_expire { Err(Error::Timeout) } else { Ok(()) }
     }
-}
 
-/// Whether spinning without a system call can pay: it cannot while the peer needs this core.
-#[inline]
-pub fn has_own_core() -> bool {
-    !CROWDED.get()
-}
-
-/// One round of spinning. Returns `false` when sleeping is the better way to wait.
-fn spin(started: u64, waited: u64) -> bool {
-    is_worth_spinning(FUTILE_SPINS.get()) && spin_once(started, waited)
-}
-
-/// Whether to spin after `futile` waits in a row that ended in a sleep.
-pub(crate) fn is_worth_spinning(futile: u32) -> bool {
-    futile < GIVE_UP_SPIN || futile.is_multiple_of(RETRY_SPIN)
-}
-
-/// `spin`, for a caller that keeps its own record of whether spinning pays.
-pub(crate) fn spin_once(started: u64, waited: u64) -> bool {
-    if waited < HOT_SPIN && has_own_core() {
-        std::hint::spin_loop();
-        return true;
+    fn moved(&mut self) -> &mut usize {
+        &mut self.moved
     }
-    if started < NO_YIELD_UNTIL.get() {
-        return false;
+
+    fn may_spin(&self, _waited: u64) -> bool {
+        SPINS.with(History::is_promising)
     }
-    std::thread::yield_now();
-    let took = now() - started;
-    CROWDED.set((LONELY_YIELD..COSTLY_YIELD).contains(&took));
-    if took >= COSTLY_YIELD {
-        NO_YIELD_UNTIL.set(started + 20 * took.min(10 * MILLISECOND));
+
+    fn record_spin(&self, outcome: fn(&History)) {
+        SPINS.with(outcome);
     }
-    true
+
+    fn arm(&mut self, on: &On) {
+        self.ticket = on.arm();
+    }
+
+    fn sleep(&mut self, on: &On, now: u64) -> Result<()> {
+        let longest = match self.interrupted {
+            None => NEVER,
+            Some(_) if sys::is_main_thread() => CHECK_EVERY,
+            Some(_) => CHECK_ELSEWHERE,
+        };
+        if on.sleep(self.ticket, self.deadline.left(now).min(longest)) {
+            self.deadline.next_check = 0;
+        }
+        Ok(())
+    }
 }

@@ -12,7 +12,7 @@ use burstwire_core::transport::datagram::wire::{self, Ack, Body, Data, MAX_RANGE
 
 use super::heap;
 use super::input::Input;
-use super::world::{PEER_TIMEOUT, World, use_either, without_waiting};
+use super::world::{PEER_TIMEOUT, World, finish, use_either};
 
 /// A connection to the first peer, one that is open but not yet established, and one to another peer.
 const EXPOSED: u64 = 0x10;
@@ -145,8 +145,8 @@ fn script(input: &mut Input) {
                 let connection = &exposed[0].connection;
                 match input.byte() % 16 {
                     0 => drop(connection.shutdown()),
-                    1 => connection.close_in_background(),
-                    2 => drop(without_waiting(|wait| connection.close(wait))),
+                    1 => drop(connection.close()),
+                    2 => drop(connection.close().map(|closing| finish(Ok(closing)))),
                     _ => continue,
                 }
                 intact = false;

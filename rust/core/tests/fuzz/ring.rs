@@ -3,12 +3,12 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use burstwire_core::poller::{Poller, Subject};
+use burstwire_core::selector::Selector;
 use burstwire_core::transport::shm::Host;
 
 use super::heap;
 use super::input::Input;
-use super::world::{End, TERMS, World, use_either, without_waiting};
+use super::world::{End, TERMS, World, finish, use_either, without_waiting};
 
 const EXPOSED: u64 = 0x10;
 const BYSTANDER: u64 = 0x20;
@@ -68,7 +68,7 @@ fn connect(world: &World, id: u64) -> ([End; 2], [Memory; 2]) {
     let memory = client.joined_memory(id + 1).unwrap().map(Memory);
     world.open(id, 1);
     let ends = world.establish(id, 1);
-    assert!(ends[0].connection.is_shared_memory());
+    assert!(ends[0].connection.mtu().is_none());
     (ends, memory)
 }
 
@@ -83,13 +83,13 @@ fn script(input: &mut Input) {
     for _ in 0..2 {
         // The id names a socket, which other processes must not have.
         let id = RandomState::new().hash_one(0);
-        world.add_node(id, Some(Host::open(id).unwrap()));
+        world.add_node(id, Some(Host::open(id, 0).unwrap()));
     }
     let ((mut exposed, [segment, ready]), (mut bystander, _)) =
         (connect(&world, EXPOSED), connect(&world, BYSTANDER));
     let mut ring = Ring { segment: &segment, capacity: (segment.len() - HEADER) / 2, position: 0 };
-    let poller = Poller::default();
-    poller.add(0, Subject::Connection(exposed[0].connection.clone())).unwrap();
+    let selector = Selector::default();
+    selector.add(0, &(exposed[0].connection.clone() as _)).unwrap();
     let mut intact = true;
 
     for _ in 0..MAX_STEPS {
@@ -108,7 +108,7 @@ fn script(input: &mut Input) {
             6 => ready.write(input.number(128) as usize % (ready.len() - 8), input.bytes(8)),
             7..=11 => use_either(&mut exposed, input, intact),
             12 => use_either(&mut bystander, input, true),
-            13 | 14 => drop(without_waiting(|wait| poller.select(wait)).unwrap()),
+            13 | 14 => drop(without_waiting(|wait| selector.select(wait, &mut |_| None)).unwrap()),
             _ if input.byte().is_multiple_of(8) => {
                 exposed[0].connection.shutdown().unwrap();
                 intact = false;
@@ -123,5 +123,5 @@ fn script(input: &mut Input) {
     }
     // A ring whose every word is a header has no end, so only some of it is read.
     (0..16).for_each(|_| drop(exposed[0].receive()));
-    without_waiting(|wait| exposed[0].connection.close(wait)).unwrap();
+    finish(Ok(exposed[0].connection.close().unwrap())).unwrap();
 }

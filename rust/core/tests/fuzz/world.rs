@@ -1,13 +1,14 @@
 //! Two real endpoints in virtual time, and the program that uses their connections.
 #![allow(unsafe_code)]
 
+use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
 use burstwire_core::connection::{Connection, Terms};
 use burstwire_core::endpoint::{Config, Endpoint};
-use burstwire_core::sys::copy;
+use burstwire_core::operation::{Driver, Operation, Outcome};
 use burstwire_core::sys::time::{Clock, MICROSECOND, MILLISECOND, SECOND};
 use burstwire_core::transport::datagram::completion::QueueSizes;
 use burstwire_core::transport::datagram::device::sim::{Conditions, Network};
@@ -15,7 +16,7 @@ use burstwire_core::transport::datagram::device::{Address, Device};
 use burstwire_core::transport::datagram::engine::PeerPath;
 use burstwire_core::transport::shm::Host;
 use burstwire_core::wake::wait::{Deadline, Wait};
-use burstwire_core::{Error, PART, Result};
+use burstwire_core::{Error, PART, Result, Supply};
 
 use super::input::Input;
 
@@ -46,9 +47,10 @@ impl Node {
     }
 
     pub fn establish(&self, id: u64, peer: &Node) -> End {
+        let transport = if self.endpoint.shm.is_some() { "shm" } else { "sim" };
         let mtu_ladder = vec![1472, 1024, 512];
         let path = PeerPath { route: peer.address, endpoint: peer.id, initial_mtu: 1024, mtu_ladder };
-        let connection = self.endpoint.establish(id, path, TERMS).unwrap();
+        let connection = self.endpoint.establish(id, transport, path, TERMS).unwrap();
         End { connection, sent: Vec::new(), received: 0, failure: None }
     }
 }
@@ -136,7 +138,15 @@ pub fn without_waiting<T>(call: impl FnOnce(&mut Wait) -> T) -> T {
         assert!(slices < 200, "a call ignores its timeout");
         false
     };
-    call(&mut Wait { deadline: &mut Deadline::after(0), interrupted })
+    call(&mut Wait::new(&mut Deadline::after(0), Some(interrupted)))
+}
+
+/// Runs an operation with a timeout of zero.
+pub fn finish(operation: Result<Operation>) -> Result<Outcome> {
+    match without_waiting(|wait| operation?.run(wait))? {
+        Supply::Ready(outcome) => Ok(outcome),
+        Supply::Needs(_) => unreachable!("every receive here brings its buffer"),
+    }
 }
 
 /// One end of a connection.
@@ -153,8 +163,9 @@ impl End {
     /// Returns whether it went. What would have to wait is withdrawn.
     pub fn send(&mut self, len: usize) -> bool {
         let message = message(self.sent.len(), len);
-        let went = self.connection.try_send(message)
-            || without_waiting(|wait| self.connection.send(&[message], wait)).is_ok();
+        let went = self.connection.try_send(&[message])
+            || finish(self.connection.send(Driver::Thread, Box::new(message.to_vec()))).is_ok();
+        self.connection.returns().pop();
         self.sent.extend(went.then_some(len));
         went
     }
@@ -176,14 +187,15 @@ impl End {
     }
 
     fn try_receive(&self) -> Result<Vec<u8>> {
-        let size = without_waiting(|wait| self.connection.next_size(wait))?;
+        let connection = &self.connection;
+        let Outcome::Size(size) = finish(connection.next_size(Driver::Thread))? else { unreachable!() };
         assert!(size as u64 <= TERMS.max_message_size);
-        let mut buffer = vec![0; size.min(LONGEST)];
-        // SAFETY: a receive writes only initialised bytes.
-        let place = unsafe { copy::as_target(&mut buffer) };
-        let len = without_waiting(|wait| self.connection.receive(place, false, wait))?;
-        buffer.truncate(len.expect("any size will do"));
-        Ok(buffer)
+        let buffer = Box::new(vec![MaybeUninit::<u8>::uninit(); size.min(LONGEST)]);
+        let received = finish(connection.receive_into(Driver::Thread, buffer));
+        let buffer: Box<Vec<MaybeUninit<u8>>> = connection.returns().pop().unwrap().downcast().unwrap();
+        let Outcome::Size(len) = received? else { unreachable!() };
+        // SAFETY: the receive has written so many bytes.
+        Ok(buffer[..len].iter().map(|byte| unsafe { byte.assume_init() }).collect())
     }
 
     /// Receives a message if there is one, which must be the next of those that the peer has `sent`.

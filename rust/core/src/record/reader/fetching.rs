@@ -46,7 +46,7 @@ impl Reader {
     #[cold]
     pub(super) fn pass_offer(
         &mut self,
-        source: &mut impl Source,
+        source: &mut dyn Source,
         head: Record,
         missing: usize,
     ) -> Result<bool> {
@@ -73,7 +73,10 @@ impl Reader {
 
     /// Gets on with the offer that has blocked a step, if one has. `start` gives `None` to decline it.
     /// `All` and `Failed` must be followed by `answer`.
-    pub fn fetch(
+    ///
+    /// # Safety
+    /// If the receive has begun, `to` is its buffer, and is not dropped before the receive is done, `cancel` or `end`.
+    pub unsafe fn fetch(
         &mut self,
         state: &Receiving,
         to: &mut [MaybeUninit<u8>],
@@ -82,19 +85,12 @@ impl Reader {
         let (Some(offers), Some(partial)) = (&mut self.offers, &mut self.partial) else {
             return Ok(Fetched::Waiting);
         };
-        let Some(offer) = offers.open.filter(|_| state.has_turn || self.turn.is_none()) else {
-            return Ok(Fetched::Waiting);
-        };
-        let place = if state.has_turn {
+        let Some(offer) = offers.open else { return Ok(Fetched::Waiting) };
+        let place = if state.has_begun {
             &mut to[state.filled..]
         } else {
-            let stash = &mut partial.stash;
-            if stash.capacity() - stash.len() < offer.len {
-                let more = stash.len().clamp(offer.len, partial.total - stash.len());
-                stash.try_reserve_exact(more).map_err(|_| Error::NoMemory(stash.len() + more))?;
-            }
-            partial.aside = true;
-            stash.spare_capacity_mut()
+            partial.stays_in_stash = true;
+            partial.stash.spare(offer.len, partial.total)?
         };
         if offers.fetch.is_none() && !offers.must_decline {
             offers.fetch = start(offer);
@@ -113,18 +109,18 @@ impl Reader {
     ///
     /// # Safety
     /// `taken` only if `fetch` has just returned `All` for this `state`.
-    pub unsafe fn answer(&mut self, source: &mut impl Source, state: &mut Receiving, taken: bool) -> usize {
+    pub unsafe fn answer(&mut self, source: &mut dyn Source, state: &mut Receiving, taken: bool) -> usize {
         let Some(Offer { len, .. }) = self.offers.as_mut().and_then(|offers| offers.close()) else {
             return 0;
         };
         source.advance(Record::Offer(len));
         let Some(partial) = self.partial.as_mut().filter(|_| taken) else { return 0 };
         source.advance(Record::Mark);
-        if state.has_turn {
+        if state.has_begun {
             state.filled += len;
         } else {
             // SAFETY: the fetch has written these bytes.
-            unsafe { partial.stash.set_len(partial.stash.len() + len) };
+            unsafe { partial.stash.extend(len) };
         }
         len
     }
@@ -133,7 +129,7 @@ impl Reader {
     pub(super) fn stop_fetching(&mut self, state: &Receiving) {
         let Some(offers) = self.offers.as_mut().filter(|offers| offers.open.is_some()) else { return };
         offers.to_stash = STASHED_AFTER_CANCEL;
-        if state.has_turn {
+        if state.has_begun {
             offers.must_decline |= offers.fetch.take().is_some();
         }
     }

@@ -5,14 +5,12 @@
 //! pushing ahead. When it fires, the thread takes over again and sends whatever was being held.
 
 use std::io;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, TryLockError};
 
+use crate::sys::fair::FairMutex;
 use crate::sys::fd::{Epoll, Timer};
-use crate::sys::lock;
 use crate::sys::time::{Clock, MICROSECOND, NEVER};
 use crate::transport::datagram::engine::{Engine, Pace, Stream};
+use crate::wake::watch::Poller;
 use crate::{Error, Result};
 
 const LEASE: u64 = 300 * MICROSECOND;
@@ -160,9 +158,7 @@ impl State {
 
 /// An endpoint's engine, behind its lock.
 pub struct Hub {
-    state: Mutex<State>,
-    /// Threads that wait for the lock. Those that poll in a loop stand back for them.
-    contenders: AtomicUsize,
+    state: FairMutex<State>,
     pub clock: Clock,
     pub spin_time: u64,
 }
@@ -180,7 +176,7 @@ impl Hub {
                 .try_for_each(|fd| epoll.add(fd))?;
             alarm = Some(Alarm { epoll: epoll.into(), timer, at: NEVER, is_final: false });
         }
-        let state = Mutex::new(State {
+        let state = FairMutex::new(State {
             engine,
             alarm,
             leased: false,
@@ -189,35 +185,14 @@ impl Hub {
             parked: 0,
             managed: false,
         });
-        Ok(Self { state, contenders: AtomicUsize::new(0), clock, spin_time })
-    }
-
-    #[inline]
-    fn lock(&self) -> MutexGuard<'_, State> {
-        match self.state.try_lock() {
-            Ok(state) => state,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => {
-                self.contenders.fetch_add(1, Relaxed);
-                let state = lock(&self.state);
-                self.contenders.fetch_sub(1, Relaxed);
-                state
-            }
-        }
-    }
-
-    fn lock_last(&self) -> MutexGuard<'_, State> {
-        for _ in (0..64).take_while(|_| self.contenders.load(Relaxed) > 0) {
-            std::thread::yield_now();
-        }
-        self.lock()
+        Ok(Self { state, clock, spin_time })
     }
 
     /// The body of the I/O thread.
     pub fn run(&self) {
-        let Some(epoll) = self.lock().alarm.as_ref().map(|alarm| alarm.epoll.clone()) else { return };
+        let Some(epoll) = self.state.lock().alarm.as_ref().map(|alarm| alarm.epoll.clone()) else { return };
         loop {
-            let mut state = self.lock_last();
+            let mut state = self.state.lock_last();
             let now = self.clock.now();
             let Some(lease_end) =
                 state.alarm.as_ref().map(|alarm| alarm.at).filter(|_| !state.engine.queue_pairs.is_empty())
@@ -239,7 +214,7 @@ impl Hub {
 
     /// Closes the devices, which ends the I/O thread.
     pub fn stop(&self) {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         state.engine.abort_all(self.clock.now());
         std::mem::take(&mut state.engine.queue_pairs).iter_mut().for_each(|queue_pair| queue_pair.flush());
         state.engine.signal.notify();
@@ -252,12 +227,12 @@ impl Hub {
 
     /// Looks at the engine, and starts nothing.
     pub fn inspect<R>(&self, action: impl FnOnce(&mut Engine, u64) -> R) -> R {
-        action(&mut self.lock().engine, self.clock.now())
+        action(&mut self.state.lock().engine, self.clock.now())
     }
 
     /// Changes the engine, and sends what follows from that.
     pub fn change<R>(&self, action: impl FnOnce(&mut Engine, u64) -> R) -> R {
-        let (mut state, now) = (self.lock(), self.clock.now());
+        let (mut state, now) = (self.state.lock(), self.clock.now());
         let result = action(&mut state.engine, now);
         state.engine.transmit(now);
         state.keep_timers(now);
@@ -266,7 +241,7 @@ impl Hub {
 
     #[inline(always)]
     pub fn write<R>(&self, id: u64, action: impl FnOnce(&mut Stream) -> R) -> Result<R> {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         let Some(mut stream) = state.engine.stream(id) else { return Err(Error::CLOSED) };
         let before = stream.entry.channel.sender.written;
         let result = action(&mut stream);
@@ -280,7 +255,7 @@ impl Hub {
     #[inline(always)]
     pub fn read<R>(&self, id: u64, action: impl FnOnce(&mut Stream) -> R) -> Result<R> {
         const POLL_EVERY: u64 = 16 << 10;
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         let Some(mut stream) = state.engine.stream(id) else { return Err(Error::CLOSED) };
         let before = stream.entry.channel.receiver.consumed;
         let result = action(&mut stream);
@@ -293,23 +268,14 @@ impl Hub {
 
     /// One round of polling by a caller that waits.
     pub fn drive(&self) {
-        let mut state = self.lock_last();
+        let mut state = self.state.lock_last();
         state.engine.end_burst();
         state.poll_as_caller(&self.clock, None);
     }
 
-    /// The caller is about to sleep, until `unpark`.
-    pub fn park(&self) {
-        let mut state = self.lock();
-        state.parked += 1;
-        if !state.managed {
-            state.end_lease(&self.clock);
-        }
-    }
-
     /// One round of polling by the connection manager, whose lease lasts until `stop_managing` or its timer.
     pub fn manage(&self) {
-        let (mut state, now) = (self.lock_last(), self.clock.now());
+        let (mut state, now) = (self.state.lock_last(), self.clock.now());
         if !state.leased {
             state.watch_devices(false);
         }
@@ -324,14 +290,32 @@ impl Hub {
     }
 
     pub fn stop_managing(&self) {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         if state.managed {
             state.end_lease(&self.clock);
         }
     }
+}
 
-    pub fn unpark(&self) {
-        self.lock().parked -= 1;
+impl Poller for Hub {
+    fn poll(&self) {
+        self.drive();
+    }
+
+    fn park(&self) {
+        let mut state = self.state.lock();
+        state.parked += 1;
+        if !state.managed {
+            state.end_lease(&self.clock);
+        }
+    }
+
+    fn unpark(&self) {
+        self.state.lock().parked -= 1;
+    }
+
+    fn spin_time(&self) -> u64 {
+        self.spin_time
     }
 }
 
@@ -351,7 +335,7 @@ mod tests {
             hub.stop();
             late(&hub);
             hub.stop_managing();
-            assert_eq!(hub.lock().alarm.as_ref().unwrap().at, 0);
+            assert_eq!(hub.state.lock().alarm.as_ref().unwrap().at, 0);
         }
     }
 
@@ -361,10 +345,10 @@ mod tests {
         hub.manage();
         hub.drive();
         hub.park();
-        let state = hub.lock();
+        let state = hub.state.lock();
         assert!(state.leased && state.alarm.as_ref().unwrap().at <= hub.clock.now() + MANAGER_LEASE);
         drop(state);
         hub.stop_managing();
-        assert!(!hub.lock().leased);
+        assert!(!hub.state.lock().leased);
     }
 }

@@ -9,6 +9,9 @@ pub mod device;
 pub mod engine;
 pub mod fragment;
 pub(crate) mod hub;
+pub(crate) mod link;
 mod reliable;
 pub mod send_ring;
 pub mod wire;
+
+pub(crate) use self::link::Link;

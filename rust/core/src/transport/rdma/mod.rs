@@ -2,8 +2,10 @@
 #![allow(unsafe_code)]
 
 mod lane;
+mod link;
 mod offers;
 
 pub use burstwire_verbs::{Mtu, RcOffer, RcTimers};
 
-pub use self::offers::{Loan, Rdma};
+pub(crate) use self::link::{Lender, fetch};
+pub use self::offers::Rdma;

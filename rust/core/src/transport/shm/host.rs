@@ -9,15 +9,16 @@ use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::link::{Link, State};
 use super::mailbox::{self, Mailbox};
 use super::ready::ReadySet;
 use super::region::Region;
+use super::segment::{Segment, State};
 use crate::record::Geometry;
 use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
 use crate::sys::sync::{AtomicBool, AtomicUsize, JoinHandle, Mutex, lock, spawn, yield_now};
 use crate::wake::signal::Signal;
+use crate::wake::watch::Poller;
 
 /// Well above the segment of the largest window.
 const MAX_SEGMENT: usize = 1 << 33;
@@ -25,7 +26,7 @@ const MAX_SEGMENT: usize = 1 << 33;
 /// A link that is being set up.
 #[derive(Default)]
 struct Pending {
-    link: Option<Arc<Link>>,
+    link: Option<Arc<Segment>>,
     parcel: Option<io::Result<Parcel>>,
 }
 
@@ -50,12 +51,13 @@ struct Slots {
 
 pub struct Host {
     ready: ReadySet,
+    spin_time: u64,
     /// `None` once closed.
     setup: Mutex<Option<Setup>>,
     slots: Mutex<Slots>,
     sleepers: AtomicUsize,
     closed: AtomicBool,
-    /// Turns the doorbell, a futex, into wake-ups for pollers. Started when the first of them sleeps.
+    /// Turns the doorbell, a futex, into notifications of signals.
     bell: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -98,12 +100,12 @@ impl Setup {
 }
 
 impl Host {
-    pub fn open(endpoint: u64) -> io::Result<Arc<Self>> {
+    pub fn open(endpoint: u64, spin_time: u64) -> io::Result<Arc<Self>> {
         let ready_file = Mapping::create_file(ReadySet::SIZE)?;
         let ready = ReadySet::new(Mapping::shared(&ready_file, ReadySet::SIZE)?)?;
         let (pending, peers, slots, sleepers, closed, bell) = Default::default();
         let setup = Mutex::new(Some(Setup { mailbox: Mailbox::open(endpoint)?, ready_file, pending, peers }));
-        Ok(Arc::new(Self { ready, setup, slots, sleepers, closed, bell }))
+        Ok(Arc::new(Self { ready, spin_time, setup, slots, sleepers, closed, bell }))
     }
 
     /// A host that sets no links up, and whose slots are these signals.
@@ -112,7 +114,7 @@ impl Host {
         let slots =
             Mutex::new(Slots { signals: signals.iter().cloned().map(Some).collect(), free: Vec::new() });
         let (setup, sleepers, closed, bell) = Default::default();
-        Arc::new(Self { ready, setup, slots, sleepers, closed, bell })
+        Arc::new(Self { ready, spin_time: 0, setup, slots, sleepers, closed, bell })
     }
 
     fn with_setup<R>(&self, action: impl FnOnce(&mut Setup) -> io::Result<R>) -> io::Result<R> {
@@ -126,9 +128,9 @@ impl Host {
         segment: Mapping,
         window: u64,
         side: usize,
-    ) -> io::Result<Arc<Link>> {
+    ) -> io::Result<Arc<Segment>> {
         let geometry = Geometry::shared(window);
-        let segment = Region::new(segment, Link::size(geometry)).ok_or_else(|| {
+        let segment = Region::new(segment, Segment::size(geometry)).ok_or_else(|| {
             io::Error::other("the peer's memory does not have the size that the window asks for")
         })?;
         let mut slots = lock(&self.slots);
@@ -141,7 +143,7 @@ impl Host {
                 slot
             }
         };
-        let link = Arc::new(Link::new(segment, geometry, side, slot));
+        let link = Arc::new(Segment::new(segment, geometry, side, slot));
         setup.pending.entry(id).or_default().link = Some(link.clone());
         Ok(link)
     }
@@ -156,7 +158,7 @@ impl Host {
 
     /// The listener's step, before its reply leaves. After an error, `discard`.
     pub fn offer(&self, id: u64, endpoint: u64, remote_id: u64, window: u64) -> io::Result<()> {
-        let file = Mapping::create_file(Link::size(Geometry::shared(window)))?;
+        let file = Mapping::create_file(Segment::size(Geometry::shared(window)))?;
         self.with_setup(|setup| {
             self.add_link(setup, id, Mapping::shared(&file, MAX_SEGMENT)?, window, 0)?.set_state(State::Open);
             mailbox::post(endpoint, remote_id, &[&setup.ready_file, &file])
@@ -187,11 +189,11 @@ impl Host {
     #[doc(hidden)]
     pub fn joined_memory(&self, id: u64) -> Option<[*mut [u8]; 2]> {
         let link = lock(&self.setup).as_ref()?.pending.get(&id)?.link.clone()?;
-        Some([link.segment.raw(), link.peer_ready.get()?.0.raw()])
+        Some([link.region.raw(), link.peer_ready.get()?.0.raw()])
     }
 
     /// Takes a joined link for use. Its ready marks will go to `signal` until `retire`.
-    pub(crate) fn take(&self, id: u64, signal: Arc<Signal>) -> io::Result<Arc<Link>> {
+    pub(crate) fn take(&self, id: u64, signal: Arc<Signal>) -> io::Result<Arc<Segment>> {
         self.with_setup(|setup| {
             let link = setup.pending.get(&id).and_then(|waiting| waiting.link.clone()).ok_or_else(missing)?;
             if link.peer_ready.get().is_none() {
@@ -212,37 +214,17 @@ impl Host {
         }
     }
 
-    pub(crate) fn retire(&self, link: &Link) {
+    pub(crate) fn retire(&self, link: &Segment) {
         let mut slots = lock(&self.slots);
         slots.signals[usize::from(link.slot)] = None;
         slots.free.push(link.slot);
     }
 
-    /// Passes the marks in the ready set on to their connections' signals.
-    pub(crate) fn scan(&self) {
-        self.ready.drain(|slot| {
-            if let Some(Some(signal)) = lock(&self.slots).signals.get(usize::from(slot)) {
-                signal.notify();
-            }
-        });
-    }
-
-    /// Keeps the ready set watched until the matching `unwatch`.
-    pub(crate) fn watch(self: &Arc<Self>) {
-        let mut bell = lock(&self.bell);
-        if bell.is_none() && !self.closed.load(SeqCst) {
-            // Without the thread a poller still scans between the slices of its sleep.
-            let host = self.clone();
-            *bell = spawn("burstwire-bell", move || host.answer_bell()).ok();
-        }
-        drop(bell);
-        self.sleepers.fetch_add(1, SeqCst);
-        self.ready.arm();
-        self.scan();
-    }
-
-    pub(crate) fn unwatch(&self) {
-        self.sleepers.fetch_sub(1, SeqCst);
+    /// Starts the thread that polls the ready set while its watchers sleep. It runs until `close`.
+    pub(crate) fn start(self: &Arc<Self>) -> io::Result<()> {
+        let host = self.clone();
+        *lock(&self.bell) = Some(spawn("burstwire-bell", move || host.answer_bell())?);
+        Ok(())
     }
 
     fn answer_bell(&self) {
@@ -254,7 +236,7 @@ impl Host {
             if self.closed.load(SeqCst) {
                 return;
             }
-            self.scan();
+            self.poll();
             self.ready.sleep(ticket);
         }
     }
@@ -263,11 +245,40 @@ impl Host {
         lock(&self.setup).take();
         self.closed.store(true, SeqCst);
         if let Some(thread) = lock(&self.bell).take() {
-            // Peers can write the bell's word too, so one ring is not certain to be heard.
+            // Peers can write the bell's word too, so one wake-up is not certain to be heard.
             while !thread.is_finished() {
                 self.ready.wake();
                 yield_now();
             }
         }
+    }
+}
+
+impl Poller for Host {
+    /// Passes the marks in the ready set on to their connections' signals.
+    fn poll(&self) {
+        self.ready.drain(|slot| {
+            if let Some(Some(signal)) = lock(&self.slots).signals.get(usize::from(slot)) {
+                signal.notify();
+            }
+        });
+    }
+
+    fn catch_up(&self) {
+        self.poll();
+    }
+
+    fn park(&self) {
+        self.sleepers.fetch_add(1, SeqCst);
+        self.ready.arm();
+        self.poll();
+    }
+
+    fn unpark(&self) {
+        self.sleepers.fetch_sub(1, SeqCst);
+    }
+
+    fn spin_time(&self) -> u64 {
+        self.spin_time
     }
 }

@@ -4,7 +4,6 @@
 #![allow(unsafe_code)]
 
 mod host;
-mod link;
 mod mailbox;
 #[cfg(all(test, feature = "loom"))]
 mod models;
@@ -12,9 +11,9 @@ mod ready;
 #[cfg_attr(all(test, feature = "loom"), path = "models/region.rs")]
 mod region;
 mod ring;
+mod segment;
 mod strategy;
 
 pub use self::host::Host;
-pub use self::link::Interest;
-pub(crate) use self::link::{Link, State};
 pub(crate) use self::ring::{Consumer, Producer};
+pub(crate) use self::segment::{Segment, State};

@@ -7,11 +7,13 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::link::{Interest, Link, State};
 use super::region::Bytes;
+use super::segment::{Segment, State};
 use super::strategy::{LONG_COPY, Strategy};
 use crate::record::{HEADER, Record, Sink, Source};
 use crate::sys::sync::AtomicU64;
+use crate::wake::spin::has_own_core;
+use crate::wake::wait::Interest;
 use crate::{Error, Result};
 
 /// A message this long will not stay in the cache, so fetching its destination first would be wasted.
@@ -20,9 +22,12 @@ const VAST: u64 = 16 << 20;
 const FIRST_STEP: u64 = 16 << 10;
 const LARGEST_STEP: u64 = 256 << 10;
 
+/// How often `glance` looks at an empty ring: about two microseconds' worth.
+const GLANCES: usize = 64;
+
 struct Cursor {
-    link: Arc<Link>,
-    /// Lies in the segment that `link` keeps alive.
+    segment: Arc<Segment>,
+    /// Lies in the memory that `segment` keeps alive.
     ring: Bytes,
     capacity: usize,
     /// The next record's place in the ring, a multiple of 8, and its place in the stream.
@@ -31,11 +36,11 @@ struct Cursor {
 }
 
 impl Cursor {
-    fn new(link: Arc<Link>, outgoing: bool) -> Self {
+    fn new(segment: Arc<Segment>, outgoing: bool) -> Self {
         Self {
-            ring: link.ring(outgoing),
-            capacity: link.geometry.capacity as usize,
-            link,
+            ring: segment.ring(outgoing),
+            capacity: segment.geometry.capacity as usize,
+            segment,
             at: 0,
             position: 0,
         }
@@ -104,9 +109,9 @@ pub struct Producer {
 }
 
 impl Producer {
-    pub fn new(link: Arc<Link>) -> Self {
+    pub fn new(segment: Arc<Segment>) -> Self {
         Self {
-            cursor: Cursor::new(link, true),
+            cursor: Cursor::new(segment, true),
             consumed: 0,
             strategy: Strategy::default(),
             populate_at: FIRST_STEP,
@@ -151,7 +156,7 @@ impl Producer {
         let before = self.cursor.position;
         let result = action(self);
         if self.cursor.position != before {
-            self.cursor.link.wake_peer(Interest::Data);
+            self.cursor.segment.wake_peer(Interest::Data);
             if self.cursor.position >= self.populate_at {
                 self.populate();
             }
@@ -163,12 +168,12 @@ impl Producer {
 impl Sink for Producer {
     #[inline(always)]
     fn check(&self) -> Result<()> {
-        if self.cursor.link.is_healthy() {
+        if self.cursor.segment.is_healthy() {
             return Ok(());
         }
         // The failure is read first: a peer that closed before it went away has not been lost.
-        let failure = self.cursor.link.failure();
-        if self.cursor.link.peer_state() == State::Closed {
+        let failure = self.cursor.segment.failure();
+        if self.cursor.segment.peer_state() == State::Closed {
             Err(Error::PEER_CLOSED)
         } else {
             failure.map_or(Ok(()), Err)
@@ -183,7 +188,7 @@ impl Sink for Producer {
     #[inline(always)]
     fn consumed(&mut self, afresh: bool) -> Result<u64> {
         if afresh {
-            let consumed = self.cursor.link.peer_consumed();
+            let consumed = self.cursor.segment.peer_consumed();
             if !(self.consumed..=self.cursor.position).contains(&consumed) {
                 return Err(Error::protocol("its position in the shared ring is impossible"));
             }
@@ -226,8 +231,8 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    pub fn new(link: Arc<Link>) -> Self {
-        Self { publish_at: link.geometry.lag, cursor: Cursor::new(link, false), vast_left: 0 }
+    pub fn new(segment: Arc<Segment>) -> Self {
+        Self { publish_at: segment.geometry.lag, cursor: Cursor::new(segment, false), vast_left: 0 }
     }
 
     #[inline]
@@ -235,11 +240,16 @@ impl Consumer {
         self.cursor.header(0).load(Relaxed) == 0
     }
 
-    /// `is_empty` for a reader that spins. A short record's second line is then fetched beside its first.
-    #[inline]
-    pub fn stays_empty(&self) -> bool {
-        self.cursor.ring.prefetch(self.cursor.ahead(64));
-        self.is_empty()
+    /// Spins very briefly for a record. A short record's second cache line is fetched beside its first.
+    #[inline(never)]
+    pub fn glance(&self) {
+        for _ in 0..if has_own_core() { GLANCES } else { 0 } {
+            self.cursor.ring.prefetch(self.cursor.ahead(64));
+            if !self.is_empty() {
+                return;
+            }
+            std::hint::spin_loop();
+        }
     }
 
     #[inline(never)]
@@ -260,7 +270,7 @@ impl Source for Consumer {
     }
 
     fn failure(&self) -> Option<Error> {
-        self.cursor.link.failure()
+        self.cursor.segment.failure()
     }
 
     #[inline(always)]
@@ -277,8 +287,8 @@ impl Source for Consumer {
             _ => 0,
         };
         if self.cursor.position >= self.publish_at {
-            self.publish_at = self.cursor.position + self.cursor.link.geometry.lag;
-            self.cursor.link.publish(self.cursor.position);
+            self.publish_at = self.cursor.position + self.cursor.segment.geometry.lag;
+            self.cursor.segment.publish(self.cursor.position);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The engine's state for one connection, and its two streams as the framing sees them.
+//! The engine's state for one connection, and its two streams as the records see them.
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
@@ -9,7 +9,7 @@ use crate::sys::time::{NEVER, SECOND};
 use crate::transport::datagram::device::Address;
 use crate::transport::datagram::reliable::Channel;
 use crate::transport::datagram::reliable::queue::BlockPool;
-use crate::transport::shm::{Link, State};
+use crate::transport::liveness::Monitored;
 use crate::wake::signal::Signal;
 use crate::{Error, Result};
 
@@ -23,8 +23,8 @@ pub struct Entry {
     pub route: Address,
     pub peer: Option<u64>,
     pub channel: Channel,
-    /// If messages go here instead, the engine only watches over the peer.
-    pub link: Option<Arc<Link>>,
+    /// A link that carries the messages itself. The entry then only keeps watch on the peer.
+    pub(super) monitored: Option<Arc<dyn Monitored>>,
     pub signal: Arc<Signal>,
     pub failure: Option<Error>,
     /// The end in the stream and the length of each message that is not yet confirmed.
@@ -51,7 +51,7 @@ impl Entry {
             route,
             peer: None,
             channel: Channel::new(geometry.capacity, geometry.lag),
-            link: None,
+            monitored: None,
             signal: Arc::default(),
             failure: None,
             unconfirmed: VecDeque::new(),
@@ -68,8 +68,12 @@ impl Entry {
         }
     }
 
+    pub(super) fn has_streams(&self) -> bool {
+        self.monitored.is_none()
+    }
+
     pub(super) fn fail(&mut self, reason: Error) {
-        if let Some(link) = &self.link {
+        if let Some(link) = &self.monitored {
             link.fail(reason.clone());
         }
         self.failure = Some(reason);
@@ -77,8 +81,7 @@ impl Entry {
     }
 
     pub(super) fn peer_has_closed(&self) -> bool {
-        self.channel.sender.abandoned
-            || self.link.as_ref().is_some_and(|link| link.peer_state() == State::Closed)
+        self.channel.sender.abandoned || self.monitored.as_ref().is_some_and(|link| link.peer_has_closed())
     }
 
     #[cold]
@@ -113,7 +116,7 @@ impl Entry {
 
     pub fn begin_close(&mut self, now: u64) {
         self.closed_at = Some(now);
-        if self.link.is_none() {
+        if self.has_streams() {
             self.channel.sender.stop();
         }
         self.signal.notify();
@@ -131,7 +134,7 @@ impl Entry {
         } else {
             sender.stop_confirmed && sender.delivered == sender.written
         };
-        self.is_closing() && (told || self.link.is_some() || self.failure.is_some())
+        self.is_closing() && (told || !self.has_streams() || self.failure.is_some())
     }
 
     /// Whether a caller may stop waiting for the close.

@@ -80,7 +80,7 @@ impl Engine {
         }
         let early = !entry.established && !std::mem::replace(&mut entry.reported_early, true);
         let ack = match body {
-            Body::Data { .. } | Body::Ack(_) if entry.link.is_some() => return Err(Malformed),
+            Body::Data { .. } | Body::Ack(_) if !entry.has_streams() => return Err(Malformed),
             Body::Control(_) => return Err(Malformed),
             Body::Data { data, ack, payload } => {
                 if data.ack_now {

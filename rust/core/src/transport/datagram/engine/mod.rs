@@ -27,6 +27,7 @@ use crate::transport::datagram::device::{Address, Received};
 use crate::transport::datagram::reliable::ChannelStats;
 use crate::transport::datagram::reliable::queue::BlockPool;
 use crate::transport::datagram::wire;
+use crate::transport::liveness::Keepalive;
 use crate::wake::signal::Signal;
 
 /// Past this many unread events, those that the network can cause are dropped, to be sent again.
@@ -81,6 +82,10 @@ pub enum Event {
         unreported: u64,
     },
     DeviceDown(String),
+    /// The connection asks for an RC queue pair. `Rdma::use_lane` or `Rdma::give_up` must answer.
+    WantsLane {
+        id: u64,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,6 +100,7 @@ pub(crate) struct Engine {
     pub queue_pairs: Vec<QueuePair>,
     entries: Entries,
     peers: Peers,
+    keepalive: Keepalive,
     blocks: BlockPool,
     /// Lazy: an owner that wants a later time leaves its entry, and sets a new one when that comes up.
     timers: BinaryHeap<Reverse<(u64, Timer)>>,
@@ -125,6 +131,7 @@ impl Engine {
             queue_pairs,
             entries: Entries::default(),
             peers: Peers::default(),
+            keepalive: Keepalive::new(peer_timeout),
             blocks: BlockPool::default(),
             timers: BinaryHeap::new(),
             runnable: VecDeque::new(),
@@ -159,7 +166,7 @@ impl Engine {
                 Timer::Mtu(peer) => self.mtu_timer(peer, at, now),
             }
         }
-        if now >= self.peers.next_tick {
+        if now >= self.keepalive.next_tick {
             self.keepalive_tick(now);
         }
     }
@@ -185,7 +192,7 @@ impl Engine {
         };
         let timer =
             if self.runnable.is_empty() { self.timers.peek().map_or(NEVER, |next| next.0.0) } else { now };
-        timer.min(retry).min(self.peers.next_tick)
+        timer.min(retry).min(self.keepalive.next_tick)
     }
 
     /// Queues a connection for the next `transmit`.
@@ -195,7 +202,7 @@ impl Engine {
         }
     }
 
-    fn report(&mut self, event: Event) {
+    pub fn report(&mut self, event: Event) {
         if matches!(event, Event::Control { .. } | Event::Undelivered { .. })
             && self.events.len() >= MAX_EVENTS
         {

@@ -150,12 +150,12 @@ impl Engine {
     fn serve(&mut self, id: u64, now: u64) {
         let Some(entry) = self.entries.get_mut(&id) else { return };
         let heard = std::mem::take(&mut entry.heard);
-        if (heard && entry.link.is_none()) || entry.is_closing() {
+        if (heard && entry.has_streams()) || entry.is_closing() {
             entry.signal.notify();
         }
         let mut peer = entry.peer.and_then(|key| self.peers.get(key));
         if let Some(peer) = &mut peer {
-            peer.heard |= heard;
+            peer.liveness.heard |= heard;
         }
         let mtu = peer.map_or(MIN_MTU, |peer| peer.mtu.current);
         let mut turn = Turn::Finished;

@@ -11,17 +11,10 @@ use crate::sys::time::NEVER;
 use crate::transport::datagram::device::Address;
 use crate::transport::datagram::reliable::mtu::PathMtu;
 use crate::transport::datagram::wire;
-use crate::transport::shm::Link;
+use crate::transport::liveness::{Liveness, Monitored, Verdict};
 
-/// `peer_timeout` is cut into this many ticks. Silence is counted in ticks that ran, so a process that
-/// was itself stopped blames nobody.
-const TICKS: u64 = 32;
-const FATAL_TICKS: u64 = TICKS - 1;
-/// A lively peer is still asked about some of its connections every so many ticks, in case it gave them up.
-const AUDIT_TICKS: u64 = 16;
+/// The most connections of one peer that an audit asks about.
 const AUDIT_MEMBERS: usize = 16;
-/// With more peers than this, pings start later.
-const FEW_PEERS: usize = 64;
 
 /// Where an established connection's packets go.
 pub struct PeerPath {
@@ -36,26 +29,18 @@ pub(super) struct Peer {
     endpoint: u64,
     members: BTreeSet<u64>,
     last_pinged: u64,
-    pub heard: bool,
-    silent_ticks: u64,
+    pub liveness: Liveness,
     last_errno: Option<i32>,
     pub mtu: PathMtu,
     mtu_wanted: bool,
     mtu_timer_at: u64,
 }
 
+#[derive(Default)]
 pub(super) struct Peers {
     by_key: BTreeMap<u64, Peer>,
     keys: HashMap<(Address, u64), u64>,
     last_key: u64,
-    ticks: u64,
-    pub next_tick: u64,
-}
-
-impl Default for Peers {
-    fn default() -> Self {
-        Self { by_key: BTreeMap::new(), keys: HashMap::new(), last_key: 0, ticks: 0, next_tick: NEVER }
-    }
 }
 
 impl Peers {
@@ -71,9 +56,9 @@ impl Peers {
 
 impl Engine {
     /// Makes an open connection a member of its peer.
-    pub fn establish(&mut self, id: u64, path: PeerPath, link: Option<Arc<Link>>, now: u64) {
+    pub fn establish(&mut self, id: u64, path: PeerPath, monitored: Option<Arc<dyn Monitored>>, now: u64) {
         let Some(entry) = self.entries.get_mut(&id) else { return };
-        (entry.established, entry.route, entry.link) = (true, path.route, link);
+        (entry.established, entry.route, entry.monitored) = (true, path.route, monitored);
         if let Some(failure) = entry.failure.take() {
             return entry.fail(failure);
         }
@@ -85,17 +70,16 @@ impl Engine {
             endpoint: path.endpoint,
             members: BTreeSet::new(),
             last_pinged: 0,
-            heard: true,
-            silent_ticks: 0,
+            liveness: Liveness::default(),
             last_errno: None,
             mtu: PathMtu::new(path.initial_mtu, &path.mtu_ladder),
             mtu_wanted: false,
             mtu_timer_at: NEVER,
         });
         peer.members.insert(id);
-        (peer.heard, entry.peer) = (true, Some(key));
-        peers.next_tick = peers.next_tick.min(now + self.peer_timeout / TICKS);
-        if entry.link.is_none() && !std::mem::replace(&mut peer.mtu_wanted, true) {
+        (peer.liveness.heard, entry.peer) = (true, Some(key));
+        self.keepalive.start(now);
+        if entry.has_streams() && !std::mem::replace(&mut peer.mtu_wanted, true) {
             peer.mtu.try_largest(now);
             self.probe_mtu(key, now);
         }
@@ -152,23 +136,18 @@ impl Engine {
     }
 
     pub(super) fn keepalive_tick(&mut self, now: u64) {
-        let (tick, peers) = ((self.peer_timeout / TICKS).max(2), &mut self.peers);
-        peers.ticks += 1;
-        peers.next_tick =
-            if peers.count() == 0 { NEVER } else { (peers.next_tick + tick).max(now + tick / 2) };
-        let patience = if peers.count() <= FEW_PEERS { 2 } else { 6 };
+        let count = self.peers.count();
+        self.keepalive.tick(count, now);
         let (mut quiet, mut dead) = (Vec::new(), Vec::new());
-        for (&key, peer) in &mut peers.by_key {
-            peer.silent_ticks = if std::mem::take(&mut peer.heard) { 0 } else { peer.silent_ticks + 1 };
-            let audit = peer.members.len() > 1 && (peers.ticks + key).is_multiple_of(AUDIT_TICKS);
-            if peer.silent_ticks >= FATAL_TICKS {
-                dead.extend(peer.members.first().map(|&id| (key, id)));
-            } else if audit {
-                quiet.extend(std::iter::repeat_n(key, peer.members.len().min(AUDIT_MEMBERS)));
-            } else if peer.silent_ticks >= patience + key % 3 {
-                quiet.push(key);
-            } else if peer.silent_ticks == 0 {
-                peer.last_errno = None;
+        for (&key, peer) in &mut self.peers.by_key {
+            match self.keepalive.judge(&mut peer.liveness, key, peer.members.len(), count) {
+                Verdict::Dead => dead.extend(peer.members.first().map(|&id| (key, id))),
+                Verdict::Audit => {
+                    quiet.extend(std::iter::repeat_n(key, peer.members.len().min(AUDIT_MEMBERS)))
+                }
+                Verdict::Ping => quiet.push(key),
+                Verdict::Heard => peer.last_errno = None,
+                Verdict::Quiet => {}
             }
         }
         quiet.into_iter().for_each(|key| self.ping_peer(key, 0));
@@ -220,7 +199,7 @@ impl Engine {
             }
             found => {
                 let key = found.map(|(key, peer)| {
-                    peer.heard = true;
+                    peer.liveness.heard = true;
                     key
                 });
                 self.fail(id, Error::lost("the peer aborted the connection"));

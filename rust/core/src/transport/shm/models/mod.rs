@@ -1,5 +1,5 @@
 //! The real ring and wake-up code under loom, which tries the orders and stale reads that the memory model
-//! allows. `region.rs`, `sync.rs` and `futex.rs` here take the places of the modules of those names.
+//! allows. `region.rs` here, and the modules in the crate's `models`, take the places of those of the same names.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -8,13 +8,14 @@ use loom::thread::{JoinHandle, spawn, yield_now};
 
 use super::ready::ReadySet;
 use super::region::Region;
-use super::{Consumer, Host, Interest, Link, Producer, State};
+use super::{Consumer, Host, Producer, Segment, State};
 use crate::record::{Geometry, Reader, Receiving, Sending, Writer};
 use crate::sys::copy;
 use crate::sys::sync::AtomicBool;
 use crate::sys::time::NEVER;
 use crate::wake::signal::{Observer, Signal};
-use crate::wake::wait::{Deadline, Step, Wait, Waitable};
+use crate::wake::wait::{Deadline, Interest, Step, Wait, Waitable};
+use crate::wake::watch::Poller;
 use crate::{Error, Result};
 
 /// Room for two records of one word each. The third wraps, and waits for the reader.
@@ -32,13 +33,13 @@ fn join(threads: impl IntoIterator<Item = JoinHandle<()>>) {
     threads.into_iter().for_each(|thread| thread.join().unwrap());
 }
 
-fn links() -> [Arc<Link>; 2] {
+fn links() -> [Arc<Segment>; 2] {
     let mut sides = 0..;
-    Region::pair(Link::size(GEOMETRY))
-        .map(|region| Link::new(region, GEOMETRY, sides.next().unwrap(), 0).into())
+    Region::pair(Segment::size(GEOMETRY))
+        .map(|region| Segment::new(region, GEOMETRY, sides.next().unwrap(), 0).into())
 }
 
-struct Waiting<'a>(&'a Link, Interest);
+struct Waiting<'a>(&'a Segment, Interest);
 
 impl Waitable for Waiting<'_> {
     fn arm(&self) -> u32 {
@@ -51,7 +52,7 @@ impl Waitable for Waiting<'_> {
 }
 
 fn until<T>(on: &impl Waitable, attempt: impl FnMut() -> Result<Step<T>>) -> Result<T> {
-    Wait { deadline: &mut Deadline::never(), interrupted: &mut || false }.until(on, attempt)
+    Wait::new(&mut Deadline::never(), None).until(on, attempt)
 }
 
 /// The bare protocol, with fewer looks at the condition than `until` takes.
@@ -65,25 +66,24 @@ fn sleep_until(on: &impl Waitable, condition: impl Fn() -> bool) {
     }
 }
 
-struct Sender(Arc<Link>, Writer, Producer);
+struct Sender(Arc<Segment>, Writer, Producer);
 
 impl Sender {
-    fn new(link: Arc<Link>) -> Self {
+    fn new(link: Arc<Segment>) -> Self {
         Self(link.clone(), Writer::new(GEOMETRY, 16), Producer::new(link))
     }
 
     fn send(&mut self, message: &[u8]) -> Result<()> {
-        let (Self(link, writer, ring), mut state) = (self, Sending::new(&[message]));
-        until(&Waiting(link, Interest::Room), || {
-            ring.writing(|ring| writer.step(ring, &mut state, &[message]))
-        })
+        let message = message.to_vec();
+        let (Self(link, writer, ring), mut state) = (self, Sending::new(&message));
+        until(&Waiting(link, Interest::Room), || ring.writing(|ring| writer.step(ring, &mut state, &message)))
     }
 }
 
-struct Receiver(Arc<Link>, Reader, Consumer);
+struct Receiver(Arc<Segment>, Reader, Consumer);
 
 impl Receiver {
-    fn new(link: Arc<Link>) -> Self {
+    fn new(link: Arc<Segment>) -> Self {
         Self(link.clone(), Reader::new(GEOMETRY, 16), Consumer::new(link))
     }
 
@@ -91,8 +91,8 @@ impl Receiver {
         let (Self(link, reader, ring), mut state, mut buffer) = (self, Receiving::default(), [0; 16]);
         // SAFETY: a receive writes only initialised bytes.
         let to = unsafe { copy::as_target(&mut buffer) };
-        let len = until(&Waiting(link, Interest::Data), || reader.step(ring, &mut state, to, false))?;
-        Ok(buffer[..len.unwrap()].to_vec())
+        let len = until(&Waiting(link, Interest::Data), || reader.step(ring, &mut state, to))?;
+        Ok(buffer[..len].to_vec())
     }
 }
 
@@ -211,7 +211,9 @@ fn a_new_observer_hears_of_a_change_or_sees_it() {
 /// A host with one slot, its signal, and its ready set as a peer maps it.
 fn host() -> (Arc<Host>, Arc<Signal>, Arc<ReadySet>) {
     let ([ours, theirs], signal) = (Region::pair(0).map(ReadySet), Arc::<Signal>::default());
-    (Host::with_signals(ours, std::slice::from_ref(&signal)), signal, theirs.into())
+    let host = Host::with_signals(ours, std::slice::from_ref(&signal));
+    host.start().unwrap();
+    (host, signal, theirs.into())
 }
 
 /// Sleeps as a poller does.
@@ -223,9 +225,9 @@ impl Waitable for Polling<'_> {
     }
 
     fn sleep(&self, ticket: u32, timeout_ns: u64) -> bool {
-        self.0.watch();
+        self.0.park();
         let interrupted = self.1.sleep(ticket, timeout_ns);
-        self.0.unwatch();
+        self.0.unpark();
         interrupted
     }
 }
@@ -238,7 +240,7 @@ fn a_message_wakes_a_poller_through_the_bell() {
         let sender = spawn(move || Sender::new(far).send(b"news").unwrap());
         let ring = Consumer::new(near.clone());
         sleep_until(&Polling(&host, &signal), || {
-            near.arm_poller(Interest::Data);
+            near.arm_watch(Interest::Data);
             crate::record::Source::peek(&ring, 0).unwrap().is_some()
         });
         join([sender]);
@@ -252,8 +254,8 @@ fn no_ringer_of_the_bell_undoes_another() {
     check(2, || {
         let (host, signal, ready) = host();
         let done = Arc::<AtomicBool>::default();
-        host.watch();
-        host.unwatch();
+        host.park();
+        host.unpark();
         let (theirs, slow) = (done.clone(), ready.clone());
         let peer = spawn(move || {
             slow.wake();

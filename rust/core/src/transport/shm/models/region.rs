@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::sys::memory::Mapping;
 use crate::sys::sync::AtomicU64;
-use crate::transport::shm::link::HEADER;
+use crate::transport::shm::segment::HEADER;
 
 /// # Safety
 /// As for the real one.

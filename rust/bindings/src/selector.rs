@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use burstwire_core::poller::{self as core, Awaited, Subject};
+use burstwire_core::selector::{self as core, Selectable};
 use burstwire_core::sys::fork::Local;
+use burstwire_core::wake::task;
+use burstwire_core::wake::watch::Watchable;
 use pyo3::prelude::*;
 
 use crate::blocking::{block, deadline};
+use crate::buffers::Unfilled;
 use crate::connection::Connection;
 use crate::device::os_error;
 use crate::errors::{own, to_exception};
-use crate::operation::Operation;
 
 const SUBJECT: &str = "selector";
 
@@ -31,51 +33,52 @@ impl Flag {
 }
 
 #[derive(FromPyObject)]
-enum Watched<'py> {
+enum Member<'py> {
     Connection(Bound<'py, Connection>),
     Flag(Bound<'py, Flag>),
 }
 
 #[pyclass(frozen, module = "burstwire._core")]
-pub struct Poller(Local<Arc<core::Poller>>);
+pub struct Selector(Local<Arc<core::Selector>>);
 
 #[pymethods]
-impl Poller {
+impl Selector {
     #[new]
     fn new() -> Self {
         Self(Local::new(Arc::default()))
     }
 
-    fn add(&self, py: Python<'_>, token: u64, watched: Watched<'_>) -> PyResult<()> {
-        let subject = match watched {
-            Watched::Connection(connection) => Subject::Connection(connection.get().core(py)?.clone()),
-            Watched::Flag(flag) => Subject::Flag(own(py, &flag.get().0, "listener")?.clone()),
+    fn add(&self, py: Python<'_>, token: u64, member: Member<'_>) -> PyResult<()> {
+        let member: Arc<dyn Selectable> = match member {
+            Member::Connection(connection) => connection.get().core(py)?.clone(),
+            Member::Flag(flag) => own(py, &flag.get().0, "listener")?.clone(),
         };
-        own(py, &self.0, SUBJECT)?.add(token, subject).map_err(|error| to_exception(py, &error, SUBJECT))
+        own(py, &self.0, SUBJECT)?.add(token, &member).map_err(|error| to_exception(py, &error, SUBJECT))
     }
 
     fn remove(&self, py: Python<'_>, token: u64) -> PyResult<()> {
-        own(py, &self.0, SUBJECT).map(|poller| poller.remove(token))
+        own(py, &self.0, SUBJECT).map(|selector| selector.remove(token))
     }
 
     fn select(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<u64>> {
-        let poller = own(py, &self.0, SUBJECT)?;
-        block(py, &mut deadline(py, timeout)?, SUBJECT, |wait| poller.select(wait))
+        let selector = own(py, &self.0, SUBJECT)?;
+        let allocate = &mut |len| Python::try_attach(|py| Some(Unfilled::new(py, len).ok()? as _))?;
+        block(py, &mut deadline(py, timeout)?, SUBJECT, |wait| selector.select(wait, allocate))
     }
 
     fn close(&self) {
-        if let Ok(poller) = self.0.get() {
-            poller.close();
+        if let Ok(selector) = self.0.get() {
+            selector.close();
         }
     }
 }
 
 /// The one descriptor of an event loop, and the watches of its waiting tasks.
 #[pyclass(frozen, module = "burstwire._core")]
-pub struct Reactor(Local<core::Reactor>);
+pub struct Reactor(Local<task::Reactor>);
 
 impl Reactor {
-    pub fn core(&self, py: Python<'_>) -> PyResult<&core::Reactor> {
+    pub fn core(&self, py: Python<'_>) -> PyResult<&task::Reactor> {
         own(py, &self.0, "event loop")
     }
 }
@@ -84,7 +87,7 @@ impl Reactor {
 impl Reactor {
     #[new]
     fn new() -> PyResult<Self> {
-        Ok(Self(Local::new(core::Reactor::new().map_err(os_error)?)))
+        Ok(Self(Local::new(task::Reactor::new().map_err(os_error)?)))
     }
 
     fn fileno(&self, py: Python<'_>) -> PyResult<i32> {
@@ -92,18 +95,16 @@ impl Reactor {
     }
 
     fn acknowledge(&self, py: Python<'_>) -> PyResult<()> {
-        self.core(py).map(core::Reactor::acknowledge)
+        self.core(py).map(task::Reactor::acknowledge)
     }
 
     #[pyo3(signature = (awaited, /))]
     fn watch(&self, awaited: &Bound<'_, PyAny>) -> PyResult<u64> {
         let py = awaited.py();
-        let awaited = if let Ok(operation) = awaited.cast::<Operation>() {
-            operation.try_borrow()?.awaited(py)?
-        } else if let Ok(flag) = awaited.cast::<Flag>() {
-            Awaited::Flag(own(py, &flag.get().0, "listener")?.clone())
+        let awaited: Arc<dyn Watchable> = if let Ok(flag) = awaited.cast::<Flag>() {
+            own(py, &flag.get().0, "listener")?.clone()
         } else {
-            Awaited::Poller(own(py, &awaited.cast::<Poller>()?.get().0, SUBJECT)?.clone())
+            own(py, &awaited.cast::<Selector>()?.get().0, SUBJECT)?.clone()
         };
         Ok(self.core(py)?.watch(awaited))
     }
@@ -121,6 +122,6 @@ impl Reactor {
     }
 
     fn sweep(&self, py: Python<'_>) -> PyResult<()> {
-        self.core(py).map(core::Reactor::sweep)
+        self.core(py).map(task::Reactor::sweep)
     }
 }

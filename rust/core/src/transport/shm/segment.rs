@@ -3,6 +3,7 @@
 //! A sleeper arms a word, fences, and checks its condition again. A waker changes the condition, fences,
 //! and looks at the word. One of the two always sees the other.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, OnceLock};
 
@@ -12,13 +13,15 @@ use crate::Error;
 use crate::record::Geometry;
 use crate::sys::futex;
 use crate::sys::sync::{AtomicU32, AtomicU64, fence};
+use crate::transport::liveness::Monitored;
 use crate::wake::signal::count_wake_up;
+use crate::wake::wait::Interest;
 
 pub(super) const HEADER: usize = 4096;
 /// The low bits of a wait word say who waits. The rest counts wake-ups.
 const THREAD: u32 = 1;
-const POLLER: u32 = 2;
-const WAITERS: u32 = THREAD | POLLER;
+const WATCH: u32 = 2;
+const WAITERS: u32 = THREAD | WATCH;
 
 /// Two cache lines, because the hardware fetches them in pairs.
 #[derive(Default)]
@@ -48,12 +51,6 @@ struct Flags {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Interest {
-    Data,
-    Room,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
     Absent,
     Open,
@@ -61,33 +58,42 @@ pub enum State {
     Aborted,
 }
 
-pub struct Link {
-    pub(super) segment: Region<[Side; 2]>,
+pub struct Segment {
+    pub(super) region: Region<[Side; 2]>,
     pub geometry: Geometry,
     /// 0 for the side that made the segment.
     side: usize,
     pub(super) slot: u16,
     pub(super) peer_ready: OnceLock<Arc<ReadySet>>,
     failure: OnceLock<Error>,
+    /// For each interest, whether `arm_watch` has been called since `has_fired` last said so.
+    is_watched: [AtomicBool; 2],
 }
 
-impl Link {
+impl Segment {
     pub(super) fn size(geometry: Geometry) -> usize {
         HEADER + 2 * geometry.capacity as usize
     }
 
-    pub(super) fn new(segment: Region<[Side; 2]>, geometry: Geometry, side: usize, slot: u16) -> Self {
-        assert_eq!(segment.size(), Self::size(geometry));
-        let link =
-            Self { segment, geometry, side, slot, peer_ready: OnceLock::new(), failure: OnceLock::new() };
-        link.ours().flags.0.slot.store(slot.into(), Relaxed);
-        link
+    pub(super) fn new(region: Region<[Side; 2]>, geometry: Geometry, side: usize, slot: u16) -> Self {
+        assert_eq!(region.size(), Self::size(geometry));
+        let segment = Self {
+            region,
+            geometry,
+            side,
+            slot,
+            peer_ready: OnceLock::new(),
+            failure: OnceLock::new(),
+            is_watched: Default::default(),
+        };
+        segment.ours().flags.0.slot.store(slot.into(), Relaxed);
+        segment
     }
 
     #[inline]
     fn sides(&self) -> &[Side; 2] {
         const { assert!(size_of::<[Side; 2]>() <= HEADER) };
-        self.segment.header()
+        self.region.header()
     }
 
     #[inline]
@@ -103,7 +109,7 @@ impl Link {
     /// The start of the ring that we write, or of the one that we read.
     pub(super) fn ring(&self, outgoing: bool) -> Bytes {
         let index = if outgoing { self.side } else { 1 - self.side };
-        self.segment.bytes_from(HEADER + index * self.geometry.capacity as usize)
+        self.region.bytes_from(HEADER + index * self.geometry.capacity as usize)
     }
 
     #[inline]
@@ -145,11 +151,6 @@ impl Link {
         self.failure.get().cloned()
     }
 
-    pub fn fail(&self, reason: Error) {
-        self.failure.get_or_init(|| reason);
-        self.wake_ourselves();
-    }
-
     /// Returns the ticket for `sleep`.
     pub fn arm(&self, interest: Interest) -> u32 {
         let ticket = self.ours().flags.0.waits[interest as usize].fetch_or(THREAD, SeqCst) | THREAD;
@@ -162,9 +163,16 @@ impl Link {
     }
 
     /// Asks the peer to mark us in the ready set, once.
-    pub fn arm_poller(&self, interest: Interest) {
-        self.ours().flags.0.waits[interest as usize].fetch_or(POLLER, SeqCst);
+    pub fn arm_watch(&self, interest: Interest) {
+        self.ours().flags.0.waits[interest as usize].fetch_or(WATCH, SeqCst);
+        self.is_watched[interest as usize].store(true, Relaxed);
         fence(SeqCst);
+    }
+
+    /// Whether the peer has answered an `arm_watch`, by a mark that another peer could have cleared.
+    pub fn has_fired(&self) -> bool {
+        let mut waits = self.ours().flags.0.waits.iter().zip(&self.is_watched);
+        waits.any(|(word, is_watched)| word.load(SeqCst) & WATCH == 0 && is_watched.swap(false, Relaxed))
     }
 
     #[inline]
@@ -173,14 +181,14 @@ impl Link {
         let flags = &self.theirs().flags.0;
         let word = &flags.waits[interest as usize];
         if word.load(Relaxed) & WAITERS != 0
-            && wake_word(word) & POLLER != 0
+            && wake_word(word) & WATCH != 0
             && let Some(ready) = self.peer_ready.get()
         {
             ready.mark(flags.slot.load(Relaxed) as u16);
         }
     }
 
-    /// Wakes this side's threads. The caller tells its pollers.
+    /// Wakes this side's threads. The caller tells its watch sets.
     pub fn wake_ourselves(&self) {
         fence(SeqCst);
         for word in &self.ours().flags.0.waits {
@@ -191,7 +199,18 @@ impl Link {
     /// Gives the memory back. The peer keeps what it has yet to read.
     pub fn detach(&self) {
         self.wake_ourselves();
-        self.segment.detach();
+        self.region.detach();
+    }
+}
+
+impl Monitored for Segment {
+    fn fail(&self, reason: Error) {
+        self.failure.get_or_init(|| reason);
+        self.wake_ourselves();
+    }
+
+    fn peer_has_closed(&self) -> bool {
+        self.peer_state() == State::Closed
     }
 }
 

@@ -1,0 +1,140 @@
+//! The receiving side of a connection: its queue of receives, and the steps of the one at the head.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use super::queue::{Queue, Slot};
+use super::{Driver, Outcome};
+use crate::buffer::{Held, ReceiveBuffer};
+use crate::record::{Reader, Receiving, Supply, Target};
+use crate::transport::Receiver;
+use crate::wake::wait::Step;
+use crate::{Error, Result};
+
+/// What a receive is to give.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Goal {
+    /// The next message's length. The message stays.
+    Size,
+    /// The message in the caller's buffer, and its length.
+    Into,
+    /// The message as a buffer of its own.
+    Message,
+}
+
+pub struct Receive {
+    goal: Goal,
+    buffer: Option<Held<dyn ReceiveBuffer>>,
+    state: Receiving,
+}
+
+fn space(buffer: &mut Option<Held<dyn ReceiveBuffer>>) -> &mut [MaybeUninit<u8>] {
+    buffer.as_mut().map_or(&mut [], |buffer| buffer.space())
+}
+
+pub struct Incoming {
+    receiver: Receiver,
+    /// An adapter may be writing to the head's buffer, so this is dropped before the queue.
+    pub reader: Reader,
+    pub queue: Queue<Receive>,
+    /// A selector has found the queue in its way, and must be told when that is empty.
+    pub is_awaited: bool,
+}
+
+impl Incoming {
+    pub fn new(receiver: Receiver, reader: Reader) -> Self {
+        Self { receiver, reader, queue: Queue::default(), is_awaited: false }
+    }
+
+    #[inline(always)]
+    pub fn try_receive(&mut self, target: &mut impl Target, limit: usize, glance: bool) -> usize {
+        if self.queue.is_empty() {
+            self.receiver.try_read(&mut self.reader, target, limit, glance)
+        } else {
+            0
+        }
+    }
+
+    pub fn start(
+        &mut self,
+        driver: Driver,
+        goal: Goal,
+        buffer: Option<Held<dyn ReceiveBuffer>>,
+    ) -> Result<Arc<Slot>> {
+        let receive = Receive { goal, buffer, state: Receiving::default() };
+        self.queue.push(driver, receive, |receive| receive.state.has_begun())
+    }
+
+    /// Answers `Supply::Needs`.
+    pub fn supply(&mut self, slot: &Arc<Slot>, buffer: Held<dyn ReceiveBuffer>) {
+        if let Some(receive) = self.queue.work_mut(slot).filter(|receive| receive.buffer.is_none()) {
+            receive.buffer = Some(buffer);
+        }
+    }
+
+    /// One bounded step of the head. It is ready when the head has its result.
+    pub fn step(&mut self, may_ask: bool) -> Step<Supply<()>> {
+        match self.step_head(may_ask).map(Step::value) {
+            Ok(Ok(Supply::Ready(outcome))) => self.queue.retire(0, Ok(outcome)),
+            Ok(Ok(Supply::Needs(len))) => return Step::Done(Supply::Needs(len)),
+            Ok(Err(step)) => return step,
+            Err(error) => self.withdraw(0, error),
+        }
+        Step::Done(Supply::Ready(()))
+    }
+
+    fn step_head(&mut self, may_ask: bool) -> Result<Step<Supply<Outcome>>> {
+        let Self { receiver, reader, queue, .. } = self;
+        let Some(Receive { goal, buffer, state }) = queue.head().map(|head| &mut head.work) else {
+            return Ok(Step::Blocked);
+        };
+        let sized = |len| Supply::Ready(Outcome::Size(len));
+        let step = receiver.with_source(|source| match goal {
+            Goal::Size => Ok(reader.next_size(source)?.map(sized)),
+            Goal::Into => Ok(reader.step(source, state, space(buffer))?.map(sized)),
+            Goal::Message => {
+                Ok(reader.take(source, state, buffer, may_ask)?.map(|taken| taken.map(Outcome::Message)))
+            }
+        })?;
+        // SAFETY: the queue owns the buffer, and a receive that is not done leaves it only after `Reader::cancel`.
+        unsafe { receiver.or_fetch(step, reader, state, space(buffer)) }
+    }
+
+    pub fn cancel(&mut self, slot: &Arc<Slot>, cause: Error) {
+        if let Some(index) = self.queue.position(slot) {
+            self.withdraw(index, cause);
+        }
+    }
+
+    /// Ends an operation so that nothing is lost.
+    fn withdraw(&mut self, index: usize, cause: Error) {
+        if let Some(head) = self.queue.head().filter(|_| index == 0) {
+            self.reader.cancel(&mut head.work.state, space(&mut head.work.buffer));
+        }
+        self.queue.retire(index, Err(cause));
+    }
+
+    /// One step towards a receive that would return or raise at once. It takes the next message in if it must.
+    pub fn make_ready(&mut self, may_ask: bool) -> Step<Supply<()>> {
+        if !self.queue.is_empty() {
+            self.is_awaited = true;
+            return Step::Blocked;
+        }
+        let Self { receiver, reader, .. } = self;
+        let step = receiver.with_source(|source| reader.make_ready(source, may_ask));
+        // SAFETY: a receive that has not begun gives no buffer to write to.
+        step.and_then(|step| unsafe { receiver.or_fetch(step, reader, &mut Receiving::default(), &mut []) })
+            .unwrap_or(Step::Done(Supply::Ready(())))
+    }
+
+    /// Whether a receive would raise at once. One that is under way will find out by itself.
+    pub fn has_ended(&mut self) -> bool {
+        self.queue.is_empty() && self.receiver.with_source(|source| self.reader.next_size(source)).is_err()
+    }
+
+    pub fn close(&mut self) {
+        self.reader.end(Error::CLOSED);
+        self.queue.fail_all(&Error::CLOSED);
+    }
+}

@@ -1,0 +1,130 @@
+//! One connection's handle on its entry in the engine.
+
+use std::sync::Arc;
+
+use super::engine::{Entry, Stream};
+use super::hub::Hub;
+use crate::record::{Reader, Target, Writer};
+use crate::wake::signal::Signal;
+use crate::wake::wait::Step;
+use crate::wake::watch::Poller;
+use crate::{Error, Result};
+
+#[derive(Clone)]
+pub struct Link {
+    pub hub: Arc<Hub>,
+    pub id: u64,
+    /// Notified of every change to the connection.
+    pub signal: Arc<Signal>,
+}
+
+impl Link {
+    #[inline(always)]
+    pub fn write<R>(&self, action: impl FnOnce(&mut Stream) -> R) -> Result<R> {
+        self.hub.write(self.id, action)
+    }
+
+    #[inline(always)]
+    pub fn read<R>(&self, action: impl FnOnce(&mut Stream) -> R) -> Result<R> {
+        self.hub.read(self.id, action)
+    }
+
+    /// This and `try_read` are out of line, so that the callers' path over shared memory stays short.
+    #[inline(never)]
+    pub fn try_write(&self, writer: &mut Writer, message: &[u8]) -> bool {
+        self.write(|sink| writer.try_write(sink, &[message])).unwrap_or(false)
+    }
+
+    #[inline(never)]
+    pub fn try_read(&self, reader: &mut Reader, target: &mut impl Target, limit: usize) -> usize {
+        self.read(|source| reader.try_read(source, target, limit)).unwrap_or(0)
+    }
+
+    /// Returns whether a signal of the operating system ended the sleep.
+    pub fn sleep(&self, ticket: u32, timeout_ns: u64) -> bool {
+        self.hub.park();
+        let interrupted = self.signal.sleep(ticket, timeout_ns);
+        self.hub.unpark();
+        interrupted
+    }
+
+    /// `None` once the engine has forgotten the connection.
+    fn inspect<R>(&self, action: impl FnOnce(&mut Entry, u64) -> R) -> Option<R> {
+        self.hub.inspect(|engine, now| Some(action(engine.entry(self.id)?, now)))
+    }
+
+    /// Done once the peer holds the stream up to `position`. If that is `None`, it becomes the present end.
+    pub fn confirm(&self, position: &mut Option<u64>) -> Result<Step<()>> {
+        self.inspect(|entry, _| {
+            let position = *position.get_or_insert(entry.channel.sender.written);
+            if entry.is_confirmed() || entry.channel.sender.delivered >= position {
+                return Ok(Step::Done(()));
+            }
+            entry.send_error().map_or(Ok(Step::Blocked), Err)
+        })
+        .unwrap_or(Err(Error::CLOSED))
+    }
+
+    /// The bytes in messages that the peer has not confirmed, if there are such messages.
+    pub fn unconfirmed(&self) -> Option<u64> {
+        self.inspect(|entry, _| entry.unconfirmed()).flatten()
+    }
+
+    pub fn fail(&self, reason: Error) {
+        self.hub.change(|engine, _| engine.fail(self.id, reason));
+    }
+
+    /// Begins the exchange that ends the connection. `end` writes the last records, which leave with it.
+    pub fn close(&self, end: impl FnOnce(&mut Stream)) {
+        self.hub.change(|engine, now| {
+            let Some(mut stream) = engine.stream(self.id) else { return };
+            end(&mut stream);
+            stream.entry.begin_close(now);
+            engine.touch(self.id);
+        });
+    }
+
+    pub fn abort(&self) {
+        self.hub.change(|engine, _| engine.abort(self.id));
+    }
+
+    /// Whether a caller may stop waiting for the close.
+    pub fn is_settled(&self) -> bool {
+        self.inspect(Entry::is_settled).unwrap_or(true)
+    }
+
+    /// Says what a close comes to, given how the wait for it ended. Unless that is a failure, which aborts the
+    /// connection, the engine finishes the close by itself.
+    pub fn finish_close(&self, waited: Result<()>) -> Result<()> {
+        self.hub.change(|engine, _| {
+            // If the endpoint was closed meanwhile, that close has reported on this connection too.
+            let Some(entry) = engine.entry(self.id) else { return Ok(()) };
+            match (entry.unconfirmed(), waited) {
+                (Some(bytes), Ok(()) | Err(Error::Timeout)) => {
+                    let cause = entry.send_error().unwrap_or(Error::Timeout);
+                    engine.abort(self.id);
+                    Err(Error::Unconfirmed(cause.into(), bytes))
+                }
+                (_, waited) => {
+                    entry.orphaned = true;
+                    engine.touch(self.id);
+                    if waited == Err(Error::Timeout) { Ok(()) } else { waited }
+                }
+            }
+        })
+    }
+
+    pub fn mtu(&self) -> Option<usize> {
+        self.hub.inspect(|engine, _| engine.mtu(self.id))
+    }
+
+    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        let list = self.inspect(|entry, _| {
+            let unconfirmed = vec![("unconfirmed_bytes", entry.unconfirmed().unwrap_or(0))];
+            let sender = &entry.channel.sender;
+            let path = vec![("round_trip_ns", sender.rtt.smoothed), ("send_window", sender.window())];
+            [unconfirmed, entry.channel.stats.list(), path].concat()
+        });
+        list.unwrap_or_default()
+    }
+}

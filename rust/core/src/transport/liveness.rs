@@ -1,0 +1,78 @@
+//! Keepalives: when to ping a peer, and when its silence means that it is dead. No I/O and no clock.
+
+use crate::Error;
+use crate::sys::time::NEVER;
+
+/// `peer_timeout` is cut into this many ticks. Silence is counted in ticks that ran, so a process that
+/// was itself stopped blames nobody.
+const TICKS: u64 = 32;
+const FATAL_TICKS: u64 = TICKS - 1;
+/// A peer that is heard from is still asked about its connections every so many ticks, in case it gave some up.
+const AUDIT_TICKS: u64 = 16;
+/// With more peers than this, pings start later.
+const FEW_PEERS: usize = 64;
+
+/// A link that carries its own messages, and relies on the endpoint's keepalives to learn of its peer's death.
+pub trait Monitored: Send + Sync {
+    fn fail(&self, reason: Error);
+    /// Whether the peer closed in good order, so that its going away is no loss.
+    fn peer_has_closed(&self) -> bool;
+}
+
+/// What one tick concludes about a peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Heard,
+    /// It is silent, but it is too early to ask.
+    Quiet,
+    Ping,
+    /// Ping in the name of several of its connections.
+    Audit,
+    Dead,
+}
+
+/// What is known of one peer.
+#[derive(Default)]
+pub struct Liveness {
+    /// Whether any packet has come since the last tick.
+    pub heard: bool,
+    silent_ticks: u64,
+}
+
+/// The timer that all of an endpoint's peers share.
+pub struct Keepalive {
+    interval: u64,
+    ticks: u64,
+    pub next_tick: u64,
+}
+
+impl Keepalive {
+    pub fn new(peer_timeout: u64) -> Self {
+        Self { interval: (peer_timeout / TICKS).max(2), ticks: 0, next_tick: NEVER }
+    }
+
+    /// Starts the timer, if it is not running.
+    pub fn start(&mut self, now: u64) {
+        self.next_tick = self.next_tick.min(now + self.interval);
+    }
+
+    /// Counts a tick, after which each peer is judged. The timer stops once there are no peers.
+    pub fn tick(&mut self, peers: usize, now: u64) {
+        self.ticks += 1;
+        self.next_tick =
+            if peers == 0 { NEVER } else { (self.next_tick + self.interval).max(now + self.interval / 2) };
+    }
+
+    /// `key` is a number of the peer's own, which spreads the pings of all `peers` over several ticks.
+    pub fn judge(&self, peer: &mut Liveness, key: u64, connections: usize, peers: usize) -> Verdict {
+        peer.silent_ticks = if std::mem::take(&mut peer.heard) { 0 } else { peer.silent_ticks + 1 };
+        let first_ping = if peers <= FEW_PEERS { 2 } else { 6 } + key % 3;
+        match peer.silent_ticks {
+            FATAL_TICKS.. => Verdict::Dead,
+            _ if connections > 1 && (self.ticks + key).is_multiple_of(AUDIT_TICKS) => Verdict::Audit,
+            0 => Verdict::Heard,
+            silent if silent >= first_ping => Verdict::Ping,
+            _ => Verdict::Quiet,
+        }
+    }
+}
