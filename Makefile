@@ -43,7 +43,7 @@ fuzz: build $(VENV)/.test
 		cargo +nightly fuzz run --fuzz-dir rust/fuzz -O -a -s none $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 -timeout=60 || exit 1; \
 	done
-	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -s --timeout=0 tests/test_fuzz_*.py
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -s --timeout=0 tests/*/test_fuzz_*.py
 
 lint: build $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check

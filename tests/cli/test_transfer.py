@@ -14,7 +14,7 @@ import pytest
 
 import burstwire as bw
 from burstwire.cli._transfer import CHUNK, PROTOCOL
-from tests.cli_support import DEADLINE, assert_failed, assert_succeeded, finish, listening, run, started
+from tests.cli.support import DEADLINE, assert_failed, assert_succeeded, finish, listening, run, started
 
 IMPATIENT = {"BURSTWIRE_PEER_TIMEOUT": "3"}
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests import cli_support
+from tests.cli import support as cli_support
 from tests.rdma import fabric
 from tests.support import needs
 

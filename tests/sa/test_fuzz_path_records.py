@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from burstwire.errors import Unreachable
 from burstwire.sa import Resolver, _resolver, _umad
 from burstwire.sa._records import Reply
+from tests.sa.test_records import bits, encode, header, records
+from tests.sa.test_resolver import VirtualPort
 from tests.support.fuzzing import fuzz, mutate, mutations
-from tests.test_sa_records import bits, encode, header, records
-from tests.test_sa_resolver import VirtualPort
 
 RETRIES = 2
 #: The places of the transaction id and of the record in a reply.

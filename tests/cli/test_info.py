@@ -5,7 +5,7 @@ import json
 import pytest
 
 import burstwire as bw
-from tests.cli_support import assert_succeeded, run
+from tests.cli.support import assert_succeeded, run
 
 
 def info(**options):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import burstwire as bw
-from tests.cli_support import assert_failed, assert_succeeded, finish, listening, run
+from tests.cli.support import assert_failed, assert_succeeded, finish, listening, run
 from tests.support import needs, netns
 
 
@@ -17,7 +17,7 @@ def test_help_has_examples_and_the_manual_has_every_option(command):
     assert_succeeded(done)
     text = done.stdout.decode()
     assert f"examples:\n  burstwire {command}" in text
-    manual = (Path(__file__).parents[1] / "docs" / "cli.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
     assert [option for option in re.findall(r"--[a-z-]+", text) if option not in manual] == []
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import burstwire as bw
-from tests.cli_support import assert_failed, assert_succeeded, finish, listening, run
+from tests.cli.support import assert_failed, assert_succeeded, finish, listening, run
 from tests.support import needs, seccomp
 
 SECRET = "correct horse battery staple"
@@ -53,7 +53,7 @@ def test_a_sound_host():
         assert_found(found[check], "ok")
     assert {"libibverbs", "memlock", "process_vm_readv", "interfaces"} < set(found)
     assert SECRET not in json.dumps(found)
-    manual = (Path(__file__).parents[1] / "docs" / "cli.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
     assert [check for check in found if f"`{check}`" not in manual] == []
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import burstwire as bw
 from burstwire.cli._measure import PROTOCOL, Figures, payloads, percentile
-from tests.cli_support import DEADLINE, assert_failed, assert_succeeded, finish, listening, run, started
+from tests.cli.support import DEADLINE, assert_failed, assert_succeeded, finish, listening, run, started
 
 QUICK = ("--duration", "20ms")
 

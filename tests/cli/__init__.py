@@ -1,0 +1,1 @@
+"""The `burstwire` command."""

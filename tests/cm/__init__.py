@@ -1,0 +1,1 @@
+"""The connection manager: its table, its messages and its handshakes."""

@@ -1,0 +1,1 @@
+"""The parameter registry, MTU selection and backoff."""

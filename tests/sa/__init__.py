@@ -1,0 +1,1 @@
+"""Path queries to an InfiniBand subnet administrator."""

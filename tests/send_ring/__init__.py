@@ -1,0 +1,1 @@
+"""The send ring, as `burstwire.SendRing` shows it."""
