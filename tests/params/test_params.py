@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from burstwire import _units
-from burstwire._param_table import PARAMETERS, TABLE
 from burstwire.errors import ConfigError
-from burstwire.params import Limits, Registry
+from burstwire.params import Limits, Registry, _units
+from burstwire.params._table import PARAMETERS, TABLE
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -379,3 +378,11 @@ class AnyOrderOfCalls(RuleBasedStateMachine):
 
 
 TestAnyOrderOfCalls = AnyOrderOfCalls.TestCase
+
+
+def test_pickles_name_only_the_public_module():
+    registry = Registry({}, window="1MiB")
+    for value in registry.limits, registry.describe("window"):
+        assert type(value).__module__ == "burstwire.params"
+        assert pickle.loads(pickle.dumps(value)) == value
+    assert pickle.loads(pickle.dumps(registry)).limits == registry.limits

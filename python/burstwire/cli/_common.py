@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import burstwire as bw
-from burstwire import _units
 from burstwire.errors import ConfigError, Rejected
+from burstwire.params import _units
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 

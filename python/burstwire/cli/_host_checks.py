@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import burstwire as bw
-from burstwire import _units
-from burstwire._param_table import PARAMETERS
 from burstwire.cli import _common, _interfaces
 from burstwire.cli._findings import Finding
 from burstwire.cli._host import Host
 from burstwire.cm import auth
+from burstwire.params import _units
+from burstwire.params._table import PARAMETERS
 
 _SHORTEST_SECRET = 16
 _NEW_SECRET = "`(umask 077; openssl rand -hex 32 > ~/.burstwire-secret)`"

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import burstwire as bw
-from burstwire import _units, _verbs_info
-from burstwire._param_table import PARAMETERS
+from burstwire import _verbs_info
 from burstwire.cli import _common, _host, _interfaces
 from burstwire.cm import auth
-from burstwire.params import Setting
+from burstwire.params import Setting, _units
+from burstwire.params._table import PARAMETERS
 
 _DETAILS = """\
 It shows what a program started from this shell would get: BURSTWIRE_ variables

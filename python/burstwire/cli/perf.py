@@ -5,11 +5,10 @@ import json
 import os
 from typing import Any, NoReturn
 
-from burstwire import _units
 from burstwire.cli import _common, _measure
 from burstwire.cli._common import Failure, say
 from burstwire.errors import ConfigError, Error
-from burstwire.params import Registry
+from burstwire.params import Registry, _units
 
 _SERVER = "burstwire perf --listen"
 _DETAILS = """\

@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from burstwire import _units, mtu
-from burstwire._param_table import PARAMETERS, TABLE, Parameter
+from burstwire import mtu
 from burstwire.errors import ConfigError
+from burstwire.params import _units
+from burstwire.params._table import PARAMETERS, TABLE, Parameter
 
 _PREFIX = "BURSTWIRE_"
 _KNOWN_VARIABLES = {parameter.variable for parameter in TABLE} | {"BURSTWIRE_SECRET", "BURSTWIRE_TRANSPORT"}

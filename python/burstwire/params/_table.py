@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from burstwire._units import GIB, MIB, TIB, Unit
+from burstwire.params._units import GIB, MIB, TIB, Unit
 
 
 class OlderName(NamedTuple):
@@ -140,3 +140,7 @@ class Limits(NamedTuple):
     rnr_retry: int
     hop_limit: int
     tclass: int
+
+
+# A pickle names the class by its module, so this must be the public one, which never moves.
+Limits.__module__ = "burstwire.params"

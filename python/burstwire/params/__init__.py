@@ -4,10 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from burstwire import _units, mtu
-from burstwire._param_input import Request, convert, gather, lookup
-from burstwire._param_table import PARAMETERS, TABLE, Limits
+from burstwire import mtu
 from burstwire.errors import ConfigError
+from burstwire.params import _units
+from burstwire.params._input import Request, convert, gather, lookup
+from burstwire.params._table import PARAMETERS, TABLE, Limits
 
 __all__ = ["Limits", "Registry", "Setting"]
 
