@@ -3,10 +3,10 @@
 from types import TracebackType
 from typing import Any, Self
 
-from burstwire import _shared
 from burstwire._core import Connection
-from burstwire._dial import Target, dial
-from burstwire._runtime import Options, Runtime, Transport
+from burstwire._node import pool
+from burstwire._node.dial import Target, dial
+from burstwire._node.runtime import Options, Runtime, Transport
 from burstwire._waiting import Deadline, check_timeout
 from burstwire.address import parse
 from burstwire.errors import ConfigError
@@ -38,7 +38,7 @@ class Endpoint:
             raise ConfigError(
                 f"bad address {address!r}: an endpoint has no service; give that to its `listen`"
             )
-        _shared.free_port(where.port)
+        pool.free_port(where.port)
         self._runtime = Runtime(where, options)
 
     @property
@@ -98,7 +98,7 @@ def listen(
     where, options = parse(address), Options.read(secret, allow_anonymous, transport, params)
     if service and where.service and service != where.service:
         raise ConfigError(f"service={service!r} contradicts the address {address!r}")
-    with _shared.for_listen(where, options) as owned:
+    with pool.for_listen(where, options) as owned:
         return Listener(owned.runtime, where.service or service, on_request, owned.retire_if_idle)
 
 
@@ -115,5 +115,5 @@ def connect(
     """Connect to a listener. Calls with equal options share one endpoint, which can reach any host."""
     deadline, options = Deadline(timeout), Options.read(secret, allow_anonymous, transport, params)
     target = Target.resolve(address, private_data)
-    with _shared.for_connect(options) as runtime:
+    with pool.for_connect(options) as runtime:
         return dial(runtime, target, deadline)

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Self
 
 from burstwire import _core, address
-from burstwire._runtime import Options, Runtime
+from burstwire._node.runtime import Options, Runtime
 from burstwire._waiting import Deadline, closed_error
 from burstwire.cm.session import Request
 from burstwire.errors import BindError, ConfigError, Timeout

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import burstwire as bw
 from burstwire import _core, address
-from burstwire._runtime import Options, Runtime
+from burstwire._node.runtime import Options, Runtime
 from burstwire.cm import messages
 from burstwire.cm.messages import Field, Kind, Malformed, Message, Terms
 from burstwire.cm.table import State

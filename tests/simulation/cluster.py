@@ -6,8 +6,8 @@ import math
 import random
 
 from burstwire import _core
-from burstwire._dial import Attempt, Target
-from burstwire._runtime import Options, Runtime
+from burstwire._node.dial import Attempt, Target
+from burstwire._node.runtime import Options, Runtime
 from burstwire.address import Address
 from burstwire.listener import Listener
 from burstwire.params import Registry

@@ -10,9 +10,10 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import burstwire
-from burstwire import _core, _shared
-from burstwire._dial import Attempt, Target
-from burstwire._runtime import TRY_NEXT_ADDRESS, Options, Runtime, Transport
+from burstwire import _core
+from burstwire._node import pool
+from burstwire._node.dial import Attempt, Target
+from burstwire._node.runtime import TRY_NEXT_ADDRESS, Options, Runtime, Transport
 from burstwire.address import Address, parse, resolve
 from burstwire.aio._connection import Connection
 from burstwire.aio._opening import opening
@@ -204,7 +205,7 @@ async def connect(
     """Connect to a listener. Calls with equal options share one endpoint, which can reach any host."""
     deadline, options = deadline_after(timeout), Options.read(secret, allow_anonymous, transport, params)
     target = await _find(address, private_data, deadline)
-    with _shared.for_connect(options) as runtime:
+    with pool.for_connect(options) as runtime:
         return await _dial(runtime, target, deadline)
 
 

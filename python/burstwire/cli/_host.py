@@ -4,7 +4,7 @@ import socket
 from typing import NamedTuple
 
 from burstwire import _verbs_info
-from burstwire._runtime import Options, Runtime
+from burstwire._node.runtime import Options, Runtime
 from burstwire.address import Address
 from burstwire.cli._common import TRANSPORTS
 from burstwire.params import Limits, Registry

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from burstwire import _core, address
-from burstwire._runtime import Runtime
+from burstwire._node.runtime import Runtime
 from burstwire._waiting import Deadline, closed_error
 from burstwire.cm.server import check_private_data
 from burstwire.errors import ConfigError, InvalidState, Timeout, Unreachable

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from burstwire import address
-from burstwire._runtime import Options, Runtime
+from burstwire._node.runtime import Options, Runtime
 from burstwire.cm.table import State
 from burstwire.errors import Error
 

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from burstwire import _adapter, _core, _exit, _log, address
+from burstwire import _adapter, _core, _log, address
+from burstwire._node import at_exit
 from burstwire._waiting import closed_error
 from burstwire.cm import auth, paths
 from burstwire.cm.driver import Driver
@@ -189,7 +190,7 @@ class Runtime:
         else:
             self.driver = Driver(self.manager)
             self.driver.start()
-            _exit.register(self)
+            at_exit.register(self)
 
     def check_open(self) -> None:
         self.core.check()
@@ -222,7 +223,7 @@ class Runtime:
             self.core.stop()
             if fabric := self.manager.station.fabric:
                 fabric.close()
-            _exit.unregister(self)
+            at_exit.unregister(self)
 
     def close(self, timeout: float | None = None) -> None:
         if not self.core.inherited and self.begin_close():
