@@ -3,9 +3,8 @@ from typing import Any, ClassVar, Self, final, type_check_only
 
 from typing_extensions import Buffer
 
+from burstwire._core_types import Details, Path
 from burstwire._verbs_info import Survey
-from burstwire.cm.paths import Path
-from burstwire.cm.session import Details
 from burstwire.params import Limits
 
 __all__ = [

@@ -6,7 +6,8 @@ from typing import Any, Self
 from burstwire._core import Connection
 from burstwire._node import pool
 from burstwire._node.dial import Target, dial
-from burstwire._node.runtime import Options, Runtime, Transport
+from burstwire._node.runtime import Options, Runtime
+from burstwire._transports import TransportOption
 from burstwire._waiting import Deadline, check_timeout
 from burstwire.address import parse
 from burstwire.errors import ConfigError
@@ -30,7 +31,7 @@ class Endpoint:
         *,
         secret: Secret = None,
         allow_anonymous: bool = False,
-        transport: Transport = "auto",
+        transport: TransportOption = "auto",
         **params: Any,
     ) -> None:
         where, options = parse(address), Options.read(secret, allow_anonymous, transport, params)
@@ -91,7 +92,7 @@ def listen(
     on_request: OnRequest | None = None,
     secret: Secret = None,
     allow_anonymous: bool = False,
-    transport: Transport = "auto",
+    transport: TransportOption = "auto",
     **params: Any,
 ) -> Listener:
     """Listen on an endpoint that closes by itself after the listener and its connections."""
@@ -109,7 +110,7 @@ def connect(
     timeout: float | None = None,
     secret: Secret = None,
     allow_anonymous: bool = False,
-    transport: Transport = "auto",
+    transport: TransportOption = "auto",
     **params: Any,
 ) -> Connection:
     """Connect to a listener. Calls with equal options share one endpoint, which can reach any host."""

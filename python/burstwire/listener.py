@@ -87,7 +87,7 @@ class Listener:
         runtime.check_open()
         route = runtime.route
         check_exposure(str(route) if route.is_ib else route.socket_address[0], runtime.options)
-        if not (choice := runtime.manager.station.choice()).usable:
+        if not (choice := runtime.local.choice()).usable:
             raise ConfigError(f"cannot listen on {runtime.route}: no transport works ({choice.explain()})")
         self._runtime, self._service, self._after_close = runtime, service, after_close
         self._address = f"{runtime.route}/{service}" if service else str(runtime.route)

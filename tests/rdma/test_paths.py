@@ -7,9 +7,10 @@ from subprocess import PIPE
 import pytest
 
 import burstwire as bw
-from burstwire import _adapter, _core
+from burstwire import _core
+from burstwire._transports.verbs import adapter
+from burstwire._transports.verbs.fabric import Fabric, UdAddress
 from burstwire.address import parse
-from burstwire.cm.fabric import Fabric, Port
 from burstwire.cm.messages import Field, Kind, Malformed, Message
 from tests.rdma import fabric
 from tests.support import needs
@@ -18,14 +19,16 @@ from tests.support import needs
 LOCATE = """
 import json, logging, sys, time
 from burstwire import _core, errors
-from burstwire.cm.fabric import Fabric, Port
+from burstwire._transports.verbs.fabric import Fabric, UdAddress
 
 logging.basicConfig(stream=sys.stdout, format="%(levelname)s %(message)s")
-ours = Fabric(Port(_core.Route.ib(sys.argv[1], 9, int(sys.argv[2]), 0), 4096), "ibsim0", 1, exposed=True)
+own = UdAddress(_core.Route.ib(sys.argv[1], 9, int(sys.argv[2]), 0), 4096)
+ours = Fabric(own, "ibsim0", 1, exposed=True)
 for line in sys.stdin:
     gid, lid = line.split()
+    peer = UdAddress(_core.Route.ib(gid, 72, int(lid), 0), 4096)
     try:
-        while not (found := ours.locate(Port(_core.Route.ib(gid, 72, int(lid), 0), 4096), time.monotonic())):
+        while not (found := ours.resolve(peer, time.monotonic())):
             time.sleep(0.002)
         print(json.dumps([str(found.route), found.mtu, found.ack_timer]), flush=True)
     except errors.Unreachable as error:
@@ -69,9 +72,9 @@ def test_a_bad_address_is_named(text, words):
 @pytest.mark.parametrize("gid", ["10.0.0.1", "fe80::2"])
 def test_a_port_crosses_the_wire_and_a_broken_one_is_refused(gid):
     def read(value):
-        return Port.of(Message(Kind.REP, 1, 2, {Field.FABRIC: value}))
+        return UdAddress.of(Message(Kind.REP, 1, 2, {Field.FABRIC: value}))
 
-    port = Port(_core.Route.ib(gid, 0xABCDEF, 7, 0), 2048, 19)
+    port = UdAddress(_core.Route.ib(gid, 0xABCDEF, 7, 0), 2048, 19)
     assert read(port.pack()) == port
     assert parse(str(port.route)).gid_and_lid == (gid, 7)
     for broken in (port.pack()[:-1], port._replace(mtu=1500).pack(), port._replace(ack_timer=32).pack()):
@@ -80,13 +83,13 @@ def test_a_port_crosses_the_wire_and_a_broken_one_is_refused(gid):
 
 
 def test_ports_that_cannot_meet_are_not_probed():
-    roce = Fabric(Port(_core.Route.ib("10.0.0.1", 17, 0, 0), 1024), "roce0", 1, exposed=True)
+    roce = Fabric(UdAddress(_core.Route.ib("10.0.0.1", 17, 0, 0), 1024), "roce0", 1, exposed=True)
     assert roce.mismatch(_core.Route.ib("10.0.0.2", 17, 0, 0)) is None
     assert "IP versions" in roce.mismatch(_core.Route.ib("fd00::2", 17, 0, 0))
     assert "InfiniBand" in roce.mismatch(_core.Route.ib("fe80::2", 17, 4, 0))
 
 
-@pytest.mark.skipif(_adapter.absence() is None, reason="this host has an RDMA device")
+@pytest.mark.skipif(adapter.absence() is None, reason="this host has an RDMA device")
 def test_a_host_without_a_device_says_so_and_loads_nothing(spawn):
     def check():
         with bw.listen("127.0.0.1:0") as listener, bw.connect(listener.address) as conn:

@@ -50,7 +50,7 @@ class Attempt:
         if runtime.driver.is_current():
             raise InvalidState("on_request cannot connect through its own endpoint, which is waiting for it")
         usable = [route for route in routes if runtime.core.reaches(route)]
-        choice = runtime.manager.station.choice()
+        choice = runtime.local.choice()
         if routes[0].is_ib and "verbs" not in choice.usable:
             raise Unreachable(f"cannot connect to {name}: it needs verbs ({choice.explain()})")
         if not usable:

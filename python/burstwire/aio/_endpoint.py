@@ -13,7 +13,8 @@ import burstwire
 from burstwire import _core
 from burstwire._node import pool
 from burstwire._node.dial import Attempt, Target
-from burstwire._node.runtime import TRY_NEXT_ADDRESS, Options, Runtime, Transport
+from burstwire._node.runtime import Options, Runtime
+from burstwire._transports import TRY_NEXT_ADDRESS, TransportOption
 from burstwire.address import Address, parse, resolve
 from burstwire.aio._connection import Connection
 from burstwire.aio._opening import opening
@@ -92,7 +93,7 @@ class Endpoint:
         *,
         secret: Secret = None,
         allow_anonymous: bool = False,
-        transport: Transport = "auto",
+        transport: TransportOption = "auto",
         **params: Any,
     ) -> None:
         def open_on(address: str) -> burstwire.Endpoint:
@@ -182,7 +183,7 @@ async def listen(
     on_request: OnRequest | None = None,
     secret: Secret = None,
     allow_anonymous: bool = False,
-    transport: Transport = "auto",
+    transport: TransportOption = "auto",
     **params: Any,
 ) -> Listener:
     """Listen on an endpoint that closes by itself after the listener and its connections."""
@@ -199,7 +200,7 @@ async def connect(
     timeout: float | None = None,
     secret: Secret = None,
     allow_anonymous: bool = False,
-    transport: Transport = "auto",
+    transport: TransportOption = "auto",
     **params: Any,
 ) -> Connection:
     """Connect to a listener. Calls with equal options share one endpoint, which can reach any host."""

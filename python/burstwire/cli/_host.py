@@ -29,7 +29,7 @@ def examine(transport: str = "auto") -> Host:
     options = Options.read(None, False, transport, {})
     runtime = Runtime(Address("*", 0), options)
     try:
-        choice, received = runtime.manager.station.transports, runtime.stats()["socket_buffer"]
+        choice, received = runtime.local.offered, runtime.stats()["socket_buffer"]
     finally:
         runtime.close()
     rdma = _verbs_info.survey(runtime.limits)

@@ -5,9 +5,11 @@ import os
 
 from burstwire import _core
 from burstwire.cm import auth
-from burstwire.cm.fabric import Port
+from burstwire.cm.local import LocalEndpoint
 from burstwire.cm.messages import Field, Kind, Message, Reason, signed
-from burstwire.cm.session import Handshake, Outcome, Session, Station
+from burstwire.cm.session import Handshake, Outcome, Session
+from burstwire.cm.table import State
+from burstwire.cm.transport import Carrier
 from burstwire.errors import AuthError, Error, Rejected, Unreachable
 
 #: Failures of a send that a retry will not cure.
@@ -20,6 +22,9 @@ _FINAL = {
     errno.EINVAL,
     errno.ENETUNREACH,
 }
+#: A transport is passed over once this many probes were answered only on the handshake's route.
+#: A listener that answers on neither route is only busy.
+_LONE_ECHOES = 6
 _HINTS = {
     errno.ECONNREFUSED: "nothing listens on that port",
     errno.EINVAL: "this endpoint's own address cannot reach it; bind to a wildcard, or use burstwire.connect",
@@ -28,64 +33,39 @@ _ERRORS: dict[int, type[Error]] = {Reason.USER: Rejected, Reason.BUSY: Rejected,
 
 
 def prepare(
-    station: Station, session: Session, service: int, private_data: bytes, outcome: Outcome
-) -> Handshake:
-    choice = station.choice().over(session.route)
+    local: LocalEndpoint, session: Session, service: int, private_data: bytes, outcome: Outcome
+) -> None:
+    """Gives the session its handshake, with a REQ that offers every transport."""
+    choice = local.choice(session.route)
     fields = choice.fields(with_reasons=False) | {
-        Field.TERMS: station.terms(session.route, service).pack(),
-        Field.HOST: station.host,
+        Field.TERMS: local.terms(session.route, service).pack(),
+        Field.HOST: b"",  # Every REQ has this field, even if no transport fills it in.
         Field.PRIVATE_DATA: private_data,
     }
-    if "shm" in choice.usable:
-        station.core.expect_memory(session.id)
-    handshake = Handshake(outcome, Message(Kind.REQ, 0, session.id, fields), choice, station.limits)
-    if fabric := station.fabric:
-        fields |= fabric.field(None)
-        if session.route.is_ib:
-            session.far, handshake.locating = Port(session.route, fabric.port.mtu), True
-    return handshake
+    session.handshake = Handshake(outcome, Message(Kind.REQ, 0, session.id, fields), choice, local.limits)
+    for transport in local.transports.values():
+        transport.offer(session)
 
 
-def locate(station: Station, session: Session, now: float) -> bool:
-    """Whether the way over the fabric is known yet. Raises `Unreachable` if there is none."""
-    handshake, fabric = session.pending, station.fabric
-    if not (handshake.locating and fabric and session.far):
-        return True
-    if why := fabric.mismatch(session.far.route):
-        raise Unreachable(why)
-    if (far := fabric.locate(session.far, now)) is None:
-        return False
-    session.far, handshake.locating = far, False
-    if session.route.is_ib:
-        session.route, handshake.routes = far.route, [far.route]
-        handshake.message.fields.update(fabric.field(far))
-    return True
-
-
-def request(station: Station, handshake: Handshake) -> bytes:
+def request(local: LocalEndpoint, handshake: Handshake) -> bytes:
     transcript = handshake.transcript = handshake.message.transcript()
     if not handshake.cookie:
         return transcript
     return signed(
-        transcript, auth.prove_request(station.secret, transcript, handshake.cookie), handshake.cookie
+        transcript, auth.prove_request(local.secret, transcript, handshake.cookie), handshake.cookie
     )
 
 
-def _same_place(dialled: _core.Route, source: _core.Route) -> bool:
-    # Within an InfiniBand subnet, a packet shows its sender's LID and no GID.
-    start = 1 if dialled.is_ib and dialled.socket_address[2] else 0
-    return dialled.socket_address[start:] == source.socket_address[start:]
-
-
-def take_challenge(station: Station, session: Session, source: _core.Route, message: Message) -> bool:
+def take_challenge(local: LocalEndpoint, session: Session, source: _core.Route, message: Message) -> bool:
     """Settles on the route that answered. Returns whether the request should go again at once."""
     handshake, cookie = session.pending, message.get(Field.COOKIE)
-    answered = [route for route in handshake.routes if _same_place(route, source)]
+    carrier = local.carrier(session.route)
+    answered = [route for route in handshake.routes if carrier.is_same_peer(route, source)]
     if cookie == handshake.cookie or len(cookie) > 64 or (handshake.challenges and not answered):
         return False
     if (route := (answered or handshake.routes)[0]) != session.route:
         session.route = route
-        terms = station.terms(session.route, handshake.message.terms().service)
+        terms = local.terms(session.route, handshake.message.terms().service)
         handshake.message.fields[Field.TERMS] = terms.pack()
     handshake.routes, handshake.cookie = [session.route], cookie
     handshake.challenges += 1
@@ -93,44 +73,64 @@ def take_challenge(station: Station, session: Session, source: _core.Route, mess
     return handshake.challenges <= 2
 
 
-def take_reply(station: Station, session: Session, reply: Message, now: float) -> Error | None:
+def take_reply(local: LocalEndpoint, session: Session, reply: Message, now: float) -> Error | None:
     """Sets the connection up, or returns why that cannot be done."""
     handshake, theirs = session.pending, reply.terms()
-    expected = auth.prove_reply(station.secret, handshake.transcript, reply.transcript())
+    expected = auth.prove_reply(local.secret, handshake.transcript, reply.transcript())
     if fault := auth.fault(reply, expected, "listener", "client"):
-        station.counters["auth_failures"] += 1
+        local.counters["auth_failures"] += 1
         return AuthError(f"cannot connect to {handshake.dialled}: {fault}")
+    handshake.choice = local.screen(handshake.choice, reply, "listener")
+    handshake.limits = local.agree(handshake.message.terms(), theirs)
     session.remote_id, session.peer_id = reply.from_id, theirs.endpoint_id
-    limits = station.agree(handshake.message.terms(), theirs)
-    choice = handshake.choice.shared_with(reply, "listener")
-    if "verbs" in choice.usable and (fabric := station.fabric):
-        far = fabric.narrow(Port.of(reply))
-        if session.far:
-            session.far = session.far._replace(mtu=min(far.mtu, session.far.mtu))
-        elif "udp" in choice.usable and (why := fabric.recent_failure(far.route, now)):
-            choice = choice.without("verbs", why)
-        else:
-            session.far, handshake.locating = far, True
-    if "shm" in choice.usable:
-        try:
-            station.core.join_memory(session.id, session.peer_id, session.remote_id, limits.window)
-        except OSError as error:
-            choice = choice.without("shm", f"the listener's memory could not be mapped: {error}")
-    handshake.choice, handshake.limits = choice, limits
-    if not choice.usable:
+    local.set_up(session, lambda transport: transport.join(session, reply, now))
+    if not handshake.choice.usable:
         return no_transport(handshake)
     handshake.private_data = reply.get(Field.PRIVATE_DATA)
-    station.core.open(session.id, session.remote_id, session.route, limits.window)
+    local.core.open(session.id, session.remote_id, session.route, handshake.limits.window)
     return None
 
 
-def send_probe(station: Station, session: Session) -> None:
-    if session.far and station.fabric:
-        probe = Message(Kind.PROBE, session.remote_id, session.id, station.fabric.field(session.far)).pack()
-        station.core.send_control(session.far.route, probe)
-        # A twin over UDP tells a broken fabric from a busy listener. The first probe nearly always crosses.
-        if session.retries:
-            station.core.send_control(session.route, probe)
+def needs_probe(local: LocalEndpoint, session: Session) -> bool:
+    """Whether the best transport that is left is a carrier that the handshake has not crossed."""
+    best = local.carriers.get(session.pending.choice.usable[0])
+    return best is not None and not best.carries(session.route)
+
+
+def on_trial(local: LocalEndpoint, session: Session) -> Carrier:
+    """The carrier by which the client's next REQ or PROBE goes."""
+    if session.state is State.PROBING:
+        return local.carriers[session.pending.choice.usable[0]]
+    return local.carrier(session.route)
+
+
+def send_probe(local: LocalEndpoint, session: Session, carrier: Carrier) -> None:
+    route, fields = carrier.prove(session)
+    session.pending.probed = route
+    probe = Message(Kind.PROBE, session.remote_id, session.id, fields).pack()
+    local.core.send_control(route, probe)
+    # A copy on the handshake's route tells a broken path from a busy listener. The first probe nearly
+    # always crosses, so it goes alone.
+    if session.retries:
+        local.core.send_control(session.route, probe)
+
+
+def take_echo(local: LocalEndpoint, session: Session, source: _core.Route) -> bool:
+    """Returns whether the echo proves the probed route. If so, the session has moved there."""
+    handshake = session.pending
+    if handshake.probed is not None and on_trial(local, session).carries(source):
+        session.move_to(handshake.probed)
+        return True
+    handshake.echoed |= local.carrier(session.route).carries(source)
+    return False
+
+
+def probe_has_failed(handshake: Handshake, has_retries: bool) -> bool:
+    """Counts a probe that has timed out, and returns whether to pass its transport over."""
+    handshake.lone_echoes, handshake.echoed = handshake.lone_echoes + handshake.echoed, False
+    if has_retries:
+        return handshake.lone_echoes >= _LONE_ECHOES and len(handshake.choice.usable) > 1
+    return handshake.lone_echoes > 0
 
 
 def no_transport(handshake: Handshake) -> Unreachable:

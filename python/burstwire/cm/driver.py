@@ -18,7 +18,7 @@ _EXCHANGE_TIME = 0.002
 class Driver:
     def __init__(self, manager: Manager, clock: Callable[[], float] = time.monotonic) -> None:
         self._manager = manager
-        self._core = manager.station.core
+        self._core = manager.local.core
         self._clock = clock
         self._commands: deque[Command] = deque()
         self._stopping = False

@@ -4,19 +4,21 @@ Nothing in a handshake may release the GIL: beside a busy thread, getting it bac
 """
 
 import errno
+import functools
 import heapq
 import math
 from collections.abc import Callable
 from typing import Any
 
-from burstwire import _core, _log
+from burstwire import _core, _log, mtu
+from burstwire._core_types import Details, Path
 from burstwire.backoff import Backoff
-from burstwire.cm import auth, client, messages, paths, server
-from burstwire.cm.fabric import Port
-from burstwire.cm.lanes import Lanes
+from burstwire.cm import auth, client, messages, server
+from burstwire.cm.local import LocalEndpoint, with_mtu
 from burstwire.cm.messages import Field, Kind, Malformed, Message, Reason, rejection
-from burstwire.cm.session import Details, Outcome, Service, Session, Station, with_mtu
+from burstwire.cm.session import Outcome, Service, Session
 from burstwire.cm.table import DIALLING, RETRYING, WAITING, Action, Input, State, step
+from burstwire.cm.transport import Unusable
 from burstwire.errors import Unreachable
 
 _TIME_WAIT = auth.COOKIE_LIFE + 1
@@ -26,28 +28,28 @@ _EXCHANGES_PER_MS = 4
 _MAX_COOKIES = 4096
 #: Sessions that only wait out their time. Past this many, requests wait too.
 _MAX_REMEMBERED = 1 << 18
-#: The fabric is given up once this many probes have come back over UDP alone. A listener that answers
-#: neither way is only busy.
-_LONE_ECHOES = 6
-_LOCATE_EVERY = 0.002
+#: Seconds between looks at a route that a carrier is still resolving.
+_RESOLVE_EVERY = 0.002
 _INPUTS = {
     Kind.REP: Input.REP,
     Kind.RTU: Input.RTU,
     Kind.REJ: Input.REJ,
+    Kind.PROBE: Input.PROBE,
     Kind.DREQ: Input.DREQ,
     Kind.DREP: Input.DREP,
 }
-_BARE = {
-    Action.SEND_RTU: Kind.RTU,
-    Action.SEND_REJ: Kind.REJ,
-    Action.SEND_DREQ: Kind.DREQ,
-    Action.SEND_DREP: Kind.DREP,
-}
+#: The fields of a REJ from a client that has given up.
+_WITHDRAWN = rejection(Reason.WITHDRAWN)
+
+
+@functools.lru_cache(64)
+def _path(route: _core.Route, endpoint_id: int, mtu_ladder: tuple[int, ...]) -> Path:
+    return Path(route, endpoint_id, mtu.initial(mtu_ladder[0]), mtu_ladder)
 
 
 class Manager:
-    def __init__(self, station: Station) -> None:
-        self.station = station
+    def __init__(self, local: LocalEndpoint) -> None:
+        self.local = local
         self.services: dict[int, Service] = {}
         #: Connections that the core still holds, and sessions in each state.
         self.connections = 0
@@ -56,16 +58,15 @@ class Manager:
         self.last_change = -math.inf
         self._now = 0.0
         self._sessions: dict[int, Session] = {}
-        #: The passive ones again, by the client's endpoint id and connection id.
+        #: The listeners' sessions again, by the client's endpoint id and connection id.
         self._requests: dict[tuple[int, int], Session] = {}
         self._timers: list[tuple[float, int]] = []
-        self._cookies = auth.Cookies(station.random_bytes(32))
+        self._cookies = auth.Cookies(local.random_bytes(32))
         self._cookies_held: dict[_core.Route, tuple[bytes, float]] = {}
-        retrying = 1.5 * station.limits.backoff_cap * (station.limits.retries + 1)
+        retrying = 1.5 * local.limits.backoff_cap * (local.limits.retries + 1)
         #: A client that missed our answer asks again with a fresh cookie, for as long as its retries last.
         self._unanswered_wait = min(max(retrying, _TIME_WAIT), _LONGEST_WAIT)
-        self._jitter = int.from_bytes(station.random_bytes(4))
-        self._lanes = Lanes(station, self._jitter)
+        self._jitter = int.from_bytes(local.random_bytes(4))
 
     @property
     def handshakes(self) -> int:
@@ -87,7 +88,8 @@ class Manager:
             outcome.failed(Unreachable(f"cannot connect to {dialled}: this endpoint {full}"))
             return 0
         session = Session(self._new_id(), routes[0])
-        session.handshake = handshake = client.prepare(self.station, session, service, private_data, outcome)
+        client.prepare(self.local, session, service, private_data, outcome)
+        handshake = session.pending
         handshake.dialled, handshake.routes = dialled, routes
         cookie, received = self._cookies_held.get(routes[0], (b"", 0.0))
         if len(routes) == 1 and now < received + auth.COOKIE_LIFE / 2:
@@ -107,8 +109,11 @@ class Manager:
 
     def run_timers(self, now: float) -> float | None:
         """Returns when to call again."""
-        due, also = self._run_session_timers(now), self._lanes.run_timers(now)
-        return due if also is None else also if due is None else min(due, also)
+        due = self._run_session_timers(now)
+        for transport in self.local.transports.values():
+            if (also := transport.run_timers(now)) is not None and (due is None or also < due):
+                due = also
+        return due
 
     def _run_session_timers(self, now: float) -> float | None:
         self._now = now
@@ -133,16 +138,16 @@ class Manager:
                     self._on_undelivered(route, code, messages.parse_header(data))
                 case ("early", id, route) if id in self._sessions:
                     self._feed(self._sessions[id], Input.RTU, route)
-                case ("wants_lane", id) if id in self._sessions:
-                    self._lanes.ask(self._sessions[id])
                 case ("lost", id, reason) if id in self._sessions:
                     _log.info("connection to %s: %s", self._sessions[id].route, reason)
                 case ("released", id, lost, unreported):
                     self._on_released(self._sessions.get(id), lost, unreported)
                 case ("device_down", reason):
                     _log.error("%s", reason)
+                case (name, id) if (session := self._sessions.get(id)) and session.transport:
+                    self.local.transports[session.transport].on_event(session, name)
         except Malformed:
-            self.station.counters["bad_handshakes"] += 1
+            self.local.counters["bad_handshakes"] += 1
 
     def _on_released(self, session: Session | None, lost: bool, unreported: int) -> None:
         self.connections -= 1
@@ -155,46 +160,41 @@ class Manager:
     def _on_message(self, route: _core.Route, message: Message) -> None:
         if message.kind is Kind.REQ:
             return self._on_request(route, message)
-        session = self._sessions.get(message.to_id)
-        if session is None:
-            session = Session(message.to_id, route, message.from_id)
-            session.fields = rejection(Reason.WITHDRAWN)
+        session = self._sessions.get(message.to_id) or Session(message.to_id, route, message.from_id)
         if session.state is State.REQ_SENT:
             self._on_answer(session, route, message)
         elif message.from_id != session.remote_id:
             pass
         elif event := _INPUTS.get(message.kind):
+            if session.state is State.REP_SENT and event is Input.RTU:
+                server.take_rtu(self.local, session, message, route)
+            elif session.state is State.REP_SENT and event is Input.PROBE:
+                for carrier in self.local.carriers.values():
+                    carrier.on_probe(session, message)
             self._feed(session, event, route)
-        elif message.kind is Kind.PROBE and session.state is State.REP_SENT:
-            server.take_probe(self.station, session, message)
-            self._feed(session, Input.PROBE, route)
-        elif message.kind is Kind.ECHO and session.state is State.PROBING:
-            self._on_echo(session, route)
-        elif message.kind in (Kind.RC_REQ, Kind.RC_REP) and session.state is State.ESTABLISHED:
-            self._lanes.on_message(session, message)
-
-    def _on_echo(self, session: Session, route: _core.Route) -> None:
-        if not route.is_ib:
-            session.pending.echoed = True
-        elif session.far:
-            session.move_to(session.far.route)
-            self._feed(session, Input.ECHO)
+        elif message.kind is Kind.ECHO:
+            if session.state is State.PROBING and client.take_echo(self.local, session, route):
+                self._feed(session, Input.ECHO)
+        elif message.kind is not Kind.CHALLENGE and session.state is State.ESTABLISHED:
+            self.local.transports[session.transport].on_message(session, message)
 
     def _fall_back(self, session: Session, why: str) -> None:
-        """The fabric does not lead to the listener."""
-        self.station.counters["probes_failed"] += 1
-        if session.far and self.station.fabric:
-            self.station.fabric.note_failure(session.far.route, why, self._now)
-        session.rule_out_verbs(why)
-        if session.state is State.PROBING and session.pending.choice.usable:
-            _log.info("passing over verbs to %s: %s", session.route, why)
-            self._feed(session, Input.FALL_BACK)
-        else:
-            self._give_up(session, client.no_transport(session.pending))
+        """The carrier on trial does not lead to the listener."""
+        handshake, carrier = session.pending, client.on_trial(self.local, session)
+        self.local.counters["probes_failed"] += 1
+        carrier.on_failure(session, why, self._now)
+        self.local.pass_over(session, carrier.name, why)
+        if session.state is not State.PROBING or not handshake.choice.usable:
+            return self._give_up(session, client.no_transport(handshake))
+        _log.info("passing over %s to %s: %s", carrier.name, session.route, why)
+        if not client.needs_probe(self.local, session):
+            return self._feed(session, Input.FALL_BACK)
+        session.retries, handshake.probed, handshake.lone_echoes, handshake.echoed = 0, None, 0, False
+        self._send_afresh(session)
 
     def _on_answer(self, session: Session, route: _core.Route, message: Message) -> None:
         if message.kind is Kind.CHALLENGE:
-            if client.take_challenge(self.station, session, route, message):
+            if client.take_challenge(self.local, session, route, message):
                 if len(self._cookies_held) >= _MAX_COOKIES:
                     self._cookies_held.clear()
                 self._cookies_held[session.route] = (session.pending.cookie, self._now)
@@ -203,49 +203,47 @@ class Manager:
             session.pending.error = client.rejection_error(session.pending, message)
             self._feed(session, Input.REJ)
         elif message.kind is Kind.REP:
-            if error := client.take_reply(self.station, session, message, self._now):
-                self._give_up(session, error)
-                self._on_message(route, message)  # Now a stranger's, so it is refused.
-            elif session.pending.choice.usable[0] == "verbs" and not session.route.is_ib:
-                self._feed(session, Input.UNPROVED_REP)
+            if error := client.take_reply(self.local, session, message, self._now):
+                session.pending.error, session.route, session.remote_id = error, route, message.from_id
+                self._feed(session, Input.UNUSABLE_REP)
             else:
-                self._feed(session, Input.REP)
+                self._feed(
+                    session, Input.UNPROVED_REP if client.needs_probe(self.local, session) else Input.REP
+                )
 
     def _on_request(self, route: _core.Route, request: Message) -> None:
         def answer(kind: Kind, fields: dict[int, bytes]) -> None:
-            self.station.core.send_control(route, Message(kind, request.from_id, 0, fields).pack())
+            self.local.core.send_control(route, Message(kind, request.from_id, 0, fields).pack())
 
         if not request.shares_version():
             return answer(Kind.REJ, rejection(Reason.VERSION, "no wire version in common"))
-        if route.is_ib and not (self.station.fabric and self.station.fabric.exposed):
-            self.station.counters["requests_refused"] += 1
-            return answer(Kind.REJ, rejection(Reason.NO_LISTENER, "that endpoint is bound to loopback"))
+        if why := self.local.carrier(route).refusal:
+            self.local.counters["requests_refused"] += 1
+            return answer(Kind.REJ, rejection(Reason.NO_LISTENER, why))
         terms = request.terms()
-        if self.station.fabric and "verbs" in request.text(Field.PATHS).split(","):
-            Port.of(request)  # It must raise before anything is remembered.
         if known := self._requests.get((terms.endpoint_id, request.from_id)):
             return self._feed(known, Input.REQ)
         if not self._cookies.is_good(request.get(Field.COOKIE), str(route), self._now):
-            self.station.counters["challenges"] += 1
+            self.local.counters["challenges"] += 1
             return answer(Kind.CHALLENGE, {Field.COOKIE: self._cookies.make(str(route), self._now)})
         transcript = request.transcript()
         try:
-            server.authenticate(self.station, request, transcript)
+            server.authenticate(self.local, request, transcript)
         except server.Refusal as refusal:
             _log.info("refused %s: %s", route, refusal.text)
             return answer(Kind.REJ, rejection(refusal.reason, refusal.text))
         if self.population[State.REJ_SENT] + self.population[State.TIME_WAIT] >= _MAX_REMEMBERED:
-            self.station.counters["requests_refused"] += 1
+            self.local.counters["requests_refused"] += 1
             return None
+        # A malformed request raises here at the latest, before anything is remembered of it.
+        choice = self.local.screen(self.local.choice(route), request, "client")
         session = Session(self._new_id(), route, request.from_id, terms.endpoint_id)
         self._requests[session.peer_id, session.remote_id] = session
         try:
-            session.handshake = server.admit(
-                self.station, session, self._service(terms.service), request, transcript
-            )
+            server.admit(self.local, session, self._service(terms.service), request, transcript, choice)
         except server.Refusal as refusal:
-            self.station.counters["requests_refused"] += 1
-            session.fields = rejection(refusal.reason, refusal.text)
+            self.local.counters["requests_refused"] += 1
+            session.rejection = rejection(refusal.reason, refusal.text)
         self._feed(session, Input.ACCEPT if session.handshake else Input.REFUSE)
 
     def _service(self, number: int) -> Service:
@@ -255,15 +253,15 @@ class Manager:
         if full := self._over_limit():
             raise server.Refusal(Reason.BUSY, f"the listener's endpoint {full}")
         if not service.has_room():
-            backlog = self.station.limits.backlog
+            backlog = self.local.limits.backlog
             raise server.Refusal(Reason.BUSY, f"the listener's backlog of {backlog} connections is full")
         return service
 
     def _over_limit(self) -> str | None:
-        limits = self.station.limits
-        if self.handshakes >= limits.max_handshakes:
+        limits, handshakes = self.local.limits, self.handshakes
+        if handshakes >= limits.max_handshakes:
             return f"has reached max_handshakes, which is {limits.max_handshakes}"
-        if self.connections + self.handshakes >= limits.max_connections:
+        if self.connections + handshakes >= limits.max_connections:
             return f"has reached max_connections, which is {limits.max_connections}"
         return None
 
@@ -272,8 +270,9 @@ class Manager:
         if session is None:
             return
         if session.state is State.PROBING:
-            if route.is_ib and code == errno.EHOSTUNREACH:
-                self._fall_back(session, f"the fabric has no way to {route}")
+            if (carrier := client.on_trial(self.local, session)).carries(route):
+                if code in (errno.EHOSTUNREACH, errno.ECONNREFUSED):
+                    self._fall_back(session, f"{carrier.medium} has no way to {route}")
             elif code == errno.ECONNREFUSED:
                 self._give_up(
                     session, Unreachable(f"cannot connect to {session.route}: the listener is gone")
@@ -286,75 +285,77 @@ class Manager:
 
     def _on_timer(self, session: Session) -> None:
         handshake = session.handshake
-        if handshake and handshake.locating and session.state in DIALLING:
-            self._start_backoff(session)
-            return self._feed(session, Input.TIMEOUT)
-        has_retries = session.retries < self.station.limits.retries
-        if handshake and session.far and session.state is State.PROBING:
-            handshake.lone_echoes, handshake.echoed = handshake.lone_echoes + handshake.echoed, False
-            enough = handshake.lone_echoes >= _LONE_ECHOES and "udp" in handshake.choice.usable
-            if handshake.lone_echoes and (enough or not has_retries):
-                return self._fall_back(session, f"{session.far.route} answered no probe over the fabric")
+        if handshake and handshake.resolving:
+            return self._send_afresh(session)
+        has_retries = session.retries < self.local.limits.retries
+        if session.state is State.PROBING and client.probe_has_failed(session.pending, has_retries):
+            medium = client.on_trial(self.local, session).medium
+            return self._fall_back(session, f"{session.pending.probed} answered no probe over {medium}")
         if session.state in WAITING or has_retries:
             session.retries += 1
-            self.station.counters["handshake_retries"] += session.state in RETRYING
+            self.local.counters["handshake_retries"] += session.state in RETRYING
             self._feed(session, Input.TIMEOUT)
         elif session.state in DIALLING:
-            doubt = "is that still its queue pair" if session.route.is_ib else "its UDP port open"
-            tries = f"{session.retries + 1} tries; is the host up, and {doubt}?"
+            hint = self.local.carrier(session.route).silence_hint
+            tries = f"{session.retries + 1} tries; is the host up, and {hint}?"
             self._give_up(
                 session, Unreachable(f"cannot connect to {session.pending.dialled}: no answer to {tries}")
             )
         else:
             self._feed(session, Input.GIVE_UP)
 
+    def _send_afresh(self, session: Session) -> None:
+        """Sends the REQ or PROBE with the shortest wait, and counts no retry."""
+        self._start_backoff(session)
+        self._feed(session, Input.TIMEOUT)
+
     def _give_up(self, session: Session, error: Exception) -> None:
         session.pending.error = error
         self._feed(session, Input.GIVE_UP)
 
     def _new_id(self) -> int:
-        while (id := int.from_bytes(self.station.random_bytes(8))) == 0 or id in self._sessions:
+        while (id := int.from_bytes(self.local.random_bytes(8))) == 0 or id in self._sessions:
             pass
         return id
 
     def _feed(self, session: Session, event: Input, source: _core.Route | None = None) -> None:
         before = session.state
+        # A client can take a transport without sending a packet. That counts as an RTU that came first.
         if (
             before is State.REP_SENT
             and event is not Input.RTU
-            and self.station.core.has_joined_memory(session.id)
+            and server.evident_choice(self.local, session, None)
         ):
             self._feed(session, Input.RTU)
             before = session.state
         session.state, actions = step(before, event)
         if session.state is not before:
             self._enter(session, before)
-        if session.state is not before or (event is Input.TIMEOUT and before in RETRYING):
+            self._set_timer(session)
+        elif event is Input.TIMEOUT and before in RETRYING:
             self._set_timer(session)
         for action in actions:
-            self._perform(session, action, source)
+            _PERFORM[action](self, session, source)
 
     def _enter(self, session: Session, before: State) -> None:
         self.last_change = self._now
-        self.population[before] -= before is not State.IDLE
-        self.population[session.state] += session.state is not State.IDLE
         session.retries, session.backoff = 0, None
         if before is State.IDLE:
             self._sessions[session.id] = session
-        elif session.state is State.IDLE:
+        else:
+            self.population[before] -= 1
+        if session.state is not State.IDLE:
+            self.population[session.state] += 1
+        else:
             del self._sessions[session.id]
+            self.local.discard(session)
             if self._requests.get((session.peer_id, session.remote_id)) is session:
                 del self._requests[session.peer_id, session.remote_id]
-        if before in DIALLING:
-            chosen = session.pending.choice.usable if session.state is State.ESTABLISHED else ()
-            session.fields = {Field.PATHS: chosen[0].encode()} if chosen else rejection(Reason.WITHDRAWN)
-        elif before is State.REP_SENT and session.state is State.REJ_SENT:
-            session.fields = rejection(Reason.WITHDRAWN, "the listener gave up waiting for our answer")
         if session.state in RETRYING:
             self._start_backoff(session)
 
     def _start_backoff(self, session: Session) -> None:
-        limits = self.station.limits
+        limits = self.local.limits
         start = limits.rtu_time if session.state is State.REP_SENT else limits.reply_time
         cap_ms = round(limits.backoff_cap * 1000)
         delay_ms = min((self.handshakes + self.population[State.DREQ_SENT]) // _EXCHANGES_PER_MS, cap_ms)
@@ -368,73 +369,82 @@ class Manager:
             session.due = self._now + (next(session.backoff) / 1000 if session.backoff else wait)
             heapq.heappush(self._timers, (session.due, session.id))
 
-    def _is_located(self, session: Session) -> bool:
+    def _send(
+        self, session: Session, kind: Kind, fields: dict[int, bytes], route: _core.Route | None = None
+    ) -> None:
+        message = Message(kind, session.remote_id, session.id, fields)
+        self.local.core.send_control(route or session.route, message.pack())
+
+    def _choose(self, session: Session) -> None:
+        session.transport = session.pending.choice.usable[0]
+
+    def _withdraw(self, session: Session) -> None:
+        session.rejection = rejection(Reason.WITHDRAWN, "the listener gave up waiting for our answer")
+
+    def _send_when_resolved(self, session: Session) -> None:
+        """Sends the client's REQ or PROBE, or sets the timer to look again whether its route is known."""
+        handshake, carrier = session.pending, client.on_trial(self.local, session)
         try:
-            if client.locate(self.station, session, self._now):
-                return True
-        except Unreachable as error:
-            self._fall_back(session, str(error))
-            return False
-        session.due = self._now + _LOCATE_EVERY
-        heapq.heappush(self._timers, (session.due, session.id))
-        return False
+            handshake.resolving = not carrier.resolve(session, self._now)
+            if handshake.resolving:
+                session.due = self._now + _RESOLVE_EVERY
+                heapq.heappush(self._timers, (session.due, session.id))
+            elif session.state is State.PROBING:
+                client.send_probe(self.local, session, carrier)
+            else:
+                request = client.request(self.local, handshake)
+                for route in handshake.routes:
+                    self.local.core.send_control(route, request)
+        except Unusable as why:
+            self._fall_back(session, str(why))
 
-    def _perform(self, session: Session, action: Action, source: _core.Route | None) -> None:
-        core = self.station.core
-        if kind := _BARE.get(action):
-            fields = session.fields if kind in (Kind.RTU, Kind.REJ) else {}
-            core.send_control(session.route, Message(kind, session.remote_id, session.id, fields).pack())
-        elif action in (Action.SEND_REQ, Action.SEND_PROBE) and not self._is_located(session):
-            pass
-        elif action is Action.SEND_PROBE:
-            client.send_probe(self.station, session)
-        elif action is Action.SEND_ECHO:
-            core.send_control(
-                source or session.route, Message(Kind.ECHO, session.remote_id, session.id, {}).pack()
-            )
-        elif action is Action.SEND_REQ:
-            request = client.request(self.station, session.pending)
-            for route in session.pending.routes:
-                core.send_control(route, request)
-        elif action is Action.SEND_REP:
-            core.send_control(session.route, session.pending.reply)
-        elif action is Action.DISCONNECT:
-            core.disconnected(session.id)
-        elif action is Action.ESTABLISH:
-            self._establish(session, source)
-        else:
-            self._abandon(session)
-
-    def _establish(self, session: Session, source: _core.Route | None) -> None:
-        handshake = session.pending
-        if handshake.message.kind is Kind.REP:
-            server.take_choice(self.station, session, source)
+    def _establish(self, session: Session) -> None:
+        handshake, carrier = session.pending, self.local.carrier(session.route)
         choice, peer = handshake.choice, str(handshake.first_route or session.route)
-        if session.far and session.route.is_ib:
-            handshake.limits = with_mtu(handshake.limits, session.far.mtu)
-        else:
-            session.far = None
-        path = paths.path_to(session.route, session.peer_id, handshake.limits.mtu)
+        ladder = carrier.mtu_ladder(session)
+        path = _path(session.route, session.peer_id, ladder)
+        limits = with_mtu(handshake.limits, ladder[0])
+        details = Details(peer, session.transport, handshake.private_data, limits, choice.passed_over)
         try:
-            if not choice.usable:
+            if not session.transport:
                 raise OSError(choice.explain())
-            details = Details(
-                peer, choice.usable[0], handshake.private_data, handshake.limits, choice.passed_over
-            )
-            connection = self.station.core.establish(session.id, path, details)
+            connection = self.local.core.establish(session.id, path, details)
         except OSError as error:
             _log.warning("the connection to %s could not be set up: %s", peer, error)
             handshake.error = Unreachable(f"cannot connect to {peer}: {error}")
             self._abandon(session)
             return self._feed(session, Input.CLOSE)
+        self.local.discard(session, keeping=(session.transport, carrier.name))
         self.connections += 1
         session.handshake = None
         handshake.outcome.established(connection)
 
     def _abandon(self, session: Session) -> None:
         handshake, session.handshake = session.pending, None
-        self.station.counters["handshakes_abandoned"] += 1
-        self.station.core.discard(session.id)
+        self.local.counters["handshakes_abandoned"] += 1
+        self.local.discard(session)
+        self.local.core.discard(session.id)
         handshake.outcome.failed(
             handshake.error or Unreachable(f"{session.route} did not finish its handshake")
         )
+
+
+#: Each is given the manager, the session, and where the packet that caused the action came from, if one did.
+_PERFORM: dict[Action, Callable[[Manager, Session, _core.Route | None], None]] = {
+    Action.SEND_REQ: lambda cm, session, _: cm._send_when_resolved(session),
+    Action.SEND_PROBE: lambda cm, session, _: cm._send_when_resolved(session),
+    Action.SEND_REP: lambda cm, session, _: cm.local.core.send_control(session.route, session.pending.reply),
+    Action.SEND_ECHO: lambda cm, session, source: cm._send(session, Kind.ECHO, {}, source),
+    Action.SEND_RTU: lambda cm, session, _: cm._send(
+        session, Kind.RTU, {Field.PATHS: session.transport.encode()}
+    ),
+    Action.SEND_REJ: lambda cm, session, _: cm._send(session, Kind.REJ, session.rejection or _WITHDRAWN),
+    Action.SEND_DREQ: lambda cm, session, _: cm._send(session, Kind.DREQ, {}),
+    Action.SEND_DREP: lambda cm, session, _: cm._send(session, Kind.DREP, {}),
+    Action.CHOOSE: lambda cm, session, _: cm._choose(session),
+    Action.OBEY: lambda cm, session, source: server.obey(cm.local, session, source),
+    Action.WITHDRAW: lambda cm, session, _: cm._withdraw(session),
+    Action.ESTABLISH: lambda cm, session, _: cm._establish(session),
+    Action.ABANDON: lambda cm, session, _: cm._abandon(session),
+    Action.DISCONNECT: lambda cm, session, _: cm.local.core.disconnected(session.id),
+}

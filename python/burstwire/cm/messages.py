@@ -32,6 +32,7 @@ class Kind(IntEnum):
     DREP = 7
     PROBE = 8
     ECHO = 9
+    #: The kinds from here on go to the transport of an established connection.
     RC_REQ = 10
     RC_REP = 11
 
@@ -52,7 +53,7 @@ class Field(IntEnum):
     PASSED_OVER = 5
     REASON = 6
     TEXT = 7
-    #: The sender's UD queue pair.
+    #: The sender's UD queue pair. Only its own transport reads this field and the next two.
     FABRIC = 8
     #: The sender's RC queue pair, and in an RC_REP the one that asked.
     LANE = 9

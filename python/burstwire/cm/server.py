@@ -1,10 +1,11 @@
-"""The passive side: judging a request."""
+"""The passive side: judging a request, and obeying the client's choice of transport."""
 
 from burstwire import _core, _log
 from burstwire.cm import auth
-from burstwire.cm.fabric import Port
-from burstwire.cm.messages import MAX_PRIVATE_DATA, Field, Kind, Message, Reason, signed
-from burstwire.cm.session import Handshake, Request, Service, Session, Station
+from burstwire.cm.choice import Choice
+from burstwire.cm.local import LocalEndpoint
+from burstwire.cm.messages import MAX_PRIVATE_DATA, Field, Kind, Malformed, Message, Reason, signed
+from burstwire.cm.session import Handshake, Request, Service, Session
 from burstwire.errors import ConfigError, Rejected
 
 
@@ -23,10 +24,10 @@ def check_private_data(data: object, name: str) -> bytes:
     return value
 
 
-def authenticate(station: Station, request: Message, transcript: bytes) -> None:
-    expected = auth.prove_request(station.secret, transcript, request.get(Field.COOKIE))
+def authenticate(local: LocalEndpoint, request: Message, transcript: bytes) -> None:
+    expected = auth.prove_request(local.secret, transcript, request.get(Field.COOKIE))
     if fault := auth.fault(request, expected, "client", "listener"):
-        station.counters["auth_failures"] += 1
+        local.counters["auth_failures"] += 1
         raise Refusal(Reason.AUTH, fault)
 
 
@@ -44,55 +45,58 @@ def _ask(service: Service, request: Request) -> bytes:
 
 
 def admit(
-    station: Station, session: Session, service: Service, request: Message, transcript: bytes
-) -> Handshake:
-    """Sets up every path that the client may choose, and makes the reply. Raises `Refusal`."""
-    theirs, private_data = request.terms(), request.get(Field.PRIVATE_DATA)
-    choice = station.choice().over(session.route).shared_with(request, "client")
-    if "verbs" in choice.usable and station.fabric:
-        session.far = station.fabric.narrow(Port.of(request))
-    if not station.host or request.get(Field.HOST) != station.host:
-        choice = choice.without(
-            "shm", "the two ends are on different hosts or in different network namespaces"
-        )
-    ours = station.terms(session.route, theirs.service)
-    limits = station.agree(ours, theirs)
-    answer = _ask(service, Request(str(session.route), private_data)) if choice.usable else b""
-    if "shm" in choice.usable:
-        try:
-            station.core.offer_memory(session.id, session.peer_id, session.remote_id, limits.window)
-        except OSError as error:
-            choice = choice.without("shm", f"memory could not be shared: {error}")
-    if not choice.usable:
-        raise Refusal(Reason.NO_PATH, f"no transport works (as the listener sees it, {choice.explain()})")
-    station.core.open(session.id, session.remote_id, session.route, limits.window)
-    # Beside private data, the reasons would not fit a datagram of 1024 bytes.
-    fields = choice.fields(with_reasons=not session.route.is_ib)
-    fields |= {Field.TERMS: ours.pack(), Field.PRIVATE_DATA: answer}
-    if session.far and station.fabric:
-        fields |= station.fabric.field(None)
-    reply = Message(Kind.REP, session.remote_id, session.id, fields)
-    handshake = Handshake(service.reserve(), reply, choice, limits)
-    handshake.private_data, unsigned = private_data, reply.transcript()
-    handshake.reply = signed(unsigned, auth.prove_reply(station.secret, transcript, unsigned))
-    return handshake
+    local: LocalEndpoint,
+    session: Session,
+    service: Service,
+    request: Message,
+    transcript: bytes,
+    choice: Choice,
+) -> None:
+    """Gives the session its handshake: sets up what the client may choose, and makes the REP.
 
-
-def take_probe(station: Station, session: Session, probe: Message) -> None:
-    """The client has heard the subnet administrator by now."""
-    if session.far and station.fabric:
-        session.far = station.fabric.narrow(Port.of(probe))
-
-
-def take_choice(station: Station, session: Session, source: _core.Route | None) -> None:
-    """Learns which path the client took, from whatever came first by way of `source`.
-
-    It maps the segment before it says anything, and once it has chosen the fabric it says all there.
+    Raises `Refusal`.
     """
-    if station.core.has_joined_memory(session.id):
-        return
-    session.pending.choice = session.pending.choice.without("shm", "the client could not map the memory")
-    if session.far and source and source.is_ib:
+    theirs, private_data = request.terms(), request.get(Field.PRIVATE_DATA)
+    ours = local.terms(session.route, theirs.service)
+    answer = _ask(service, Request(str(session.route), private_data)) if choice.usable else b""
+    reply = Message(
+        Kind.REP, session.remote_id, session.id, {Field.TERMS: ours.pack(), Field.PRIVATE_DATA: answer}
+    )
+    session.handshake = handshake = Handshake(service.reserve(), reply, choice, local.agree(ours, theirs))
+    local.set_up(session, lambda transport: transport.answer(session, request))
+    if not handshake.choice.usable:
+        why = f"no transport works (as the listener sees it, {handshake.choice.explain()})"
+        session.handshake = None
+        handshake.outcome.failed(Rejected(why))
+        raise Refusal(Reason.NO_PATH, why)
+    local.core.open(session.id, session.remote_id, session.route, handshake.limits.window)
+    reply.fields.update(handshake.choice.fields(with_reasons=local.carrier(session.route).fits_reasons))
+    handshake.private_data, unsigned = private_data, reply.transcript()
+    handshake.reply = signed(unsigned, auth.prove_reply(local.secret, transcript, unsigned))
+
+
+def take_rtu(local: LocalEndpoint, session: Session, rtu: Message, source: _core.Route) -> None:
+    """Notes the transport that the RTU names. One that names none counts as data that has overtaken it."""
+    if name := rtu.get(Field.PATHS).decode(errors="replace"):
+        if name not in session.pending.choice.usable or not local.transports[name].is_chosen(session, source):
+            raise Malformed("the RTU names a transport that the client cannot have taken")
+        session.transport = name
+
+
+def evident_choice(local: LocalEndpoint, session: Session, source: _core.Route | None) -> str:
+    """The client's choice as it shows without an RTU, or "". `source` is where a packet came from, if any."""
+    for name in session.pending.choice.usable:
+        if local.transports[name].is_chosen(session, source):
+            return name
+    return ""
+
+
+def obey(local: LocalEndpoint, session: Session, source: _core.Route | None) -> None:
+    """Takes the transport that the client chose, and passes over those that rank above it."""
+    chosen = session.transport = session.transport or evident_choice(local, session, source)
+    for name in session.pending.choice.usable:
+        if name == chosen:
+            break
+        local.pass_over(session, name, local.transports[name].why_not_chosen)
+    if source is not None and chosen in local.carriers and not local.carriers[chosen].carries(session.route):
         session.move_to(source)
-    elif not session.route.is_ib:
-        session.rule_out_verbs("the client could not reach this end over the fabric")

@@ -11,7 +11,7 @@ class _Name(Enum):
 class State(_Name):
     IDLE = auto()
     REQ_SENT = auto()
-    #: The client has its reply, and tries the fabric before it fixes the path.
+    #: The client has its reply, and probes the best transport before it chooses that.
     PROBING = auto()
     REP_SENT = auto()
     #: Remembered, so that a repeated REQ does not raise the request a second time.
@@ -31,9 +31,9 @@ class Input(_Name):
     #: The data path found the peer dead, so there is nobody to tell.
     LOST = auto()
     TIMEOUT = auto()
-    #: The retries or the caller's time ran out, the peer's port is gone, or its reply is of no use.
+    #: The retries or the caller's time ran out, the peer's port is gone, or no transport is left.
     GIVE_UP = auto()
-    #: The fabric does not reach the peer, and another transport is left.
+    #: The probed transport does not reach the peer, and the next one needs no probe.
     FALL_BACK = auto()
     # From the peer.
     REQ = auto()
@@ -41,10 +41,12 @@ class Input(_Name):
     REP = auto()
     #: A reply whose best transport has yet to be shown to work.
     UNPROVED_REP = auto()
+    #: A reply with a wrong proof of the secret, or with no transport that works.
+    UNUSABLE_REP = auto()
     PROBE = auto()
-    #: The answer to a probe, over the fabric.
+    #: The answer to a probe, by the route that was probed.
     ECHO = auto()
-    #: Also data, or a mapped segment, that overtakes the RTU.
+    #: Also data, or any other sign of the client's choice, that overtakes the RTU.
     RTU = auto()
     REJ = auto()
     DREQ = auto()
@@ -60,6 +62,12 @@ class Action(_Name):
     SEND_REJ = auto()
     SEND_DREQ = auto()
     SEND_DREP = auto()
+    #: The client takes the best transport that is left. Nothing else decides a connection's path.
+    CHOOSE = auto()
+    #: The listener takes the transport that the client chose.
+    OBEY = auto()
+    #: From now on, tell a client that asks again that the listener has stopped waiting for it.
+    WITHDRAW = auto()
     #: Hand the connection to the caller or the listener.
     ESTABLISH = auto()
     #: Free what the handshake had set up, and tell the caller if there is one.
@@ -78,21 +86,22 @@ TRANSITIONS: dict[tuple[State, Input], tuple[State, tuple[Action, ...]]] = {
     (S.IDLE, In.DREQ): (S.IDLE, (A.SEND_DREP,)),
     (S.REQ_SENT, In.TIMEOUT): (S.REQ_SENT, (A.SEND_REQ,)),
     (S.REQ_SENT, In.CHALLENGE): (S.REQ_SENT, (A.SEND_REQ,)),
-    (S.REQ_SENT, In.REP): (S.ESTABLISHED, (A.SEND_RTU, A.ESTABLISH)),
+    (S.REQ_SENT, In.REP): (S.ESTABLISHED, (A.CHOOSE, A.SEND_RTU, A.ESTABLISH)),
     (S.REQ_SENT, In.REJ): (S.IDLE, (A.ABANDON,)),
     (S.REQ_SENT, In.GIVE_UP): (S.IDLE, (A.ABANDON,)),
     (S.REQ_SENT, In.UNPROVED_REP): (S.PROBING, (A.SEND_PROBE,)),
+    (S.REQ_SENT, In.UNUSABLE_REP): (S.IDLE, (A.SEND_REJ, A.ABANDON)),
     (S.PROBING, In.TIMEOUT): (S.PROBING, (A.SEND_PROBE,)),
-    (S.PROBING, In.ECHO): (S.ESTABLISHED, (A.SEND_RTU, A.ESTABLISH)),
-    (S.PROBING, In.FALL_BACK): (S.ESTABLISHED, (A.SEND_RTU, A.ESTABLISH)),
+    (S.PROBING, In.ECHO): (S.ESTABLISHED, (A.CHOOSE, A.SEND_RTU, A.ESTABLISH)),
+    (S.PROBING, In.FALL_BACK): (S.ESTABLISHED, (A.CHOOSE, A.SEND_RTU, A.ESTABLISH)),
     (S.PROBING, In.GIVE_UP): (S.IDLE, (A.SEND_REJ, A.ABANDON)),
     (S.REP_SENT, In.PROBE): (S.REP_SENT, (A.SEND_ECHO,)),
     (S.REP_SENT, In.TIMEOUT): (S.REP_SENT, (A.SEND_REP,)),
     (S.REP_SENT, In.REQ): (S.REP_SENT, (A.SEND_REP,)),
-    (S.REP_SENT, In.RTU): (S.ESTABLISHED, (A.ESTABLISH,)),
-    (S.REP_SENT, In.DREQ): (S.TIME_WAIT, (A.ESTABLISH, A.DISCONNECT, A.SEND_DREP)),
+    (S.REP_SENT, In.RTU): (S.ESTABLISHED, (A.OBEY, A.ESTABLISH)),
+    (S.REP_SENT, In.DREQ): (S.TIME_WAIT, (A.OBEY, A.ESTABLISH, A.DISCONNECT, A.SEND_DREP)),
     (S.REP_SENT, In.REJ): (S.TIME_WAIT, (A.ABANDON,)),
-    (S.REP_SENT, In.GIVE_UP): (S.REJ_SENT, (A.ABANDON,)),
+    (S.REP_SENT, In.GIVE_UP): (S.REJ_SENT, (A.WITHDRAW, A.ABANDON)),
     (S.REJ_SENT, In.REQ): (S.REJ_SENT, (A.SEND_REJ,)),
     (S.REJ_SENT, In.DREQ): (S.REJ_SENT, (A.SEND_DREP,)),
     (S.REJ_SENT, In.TIMEOUT): (S.IDLE, ()),

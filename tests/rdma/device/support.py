@@ -17,8 +17,11 @@ NOBODY = 65534
 
 def as_if_on_another_host(endpoint):
     """Takes shared memory out of the running for the endpoint's listeners."""
-    manager = endpoint._runtime.manager
-    manager.station = manager.station._replace(host=b"")
+    endpoint._runtime.local.transports["shm"].host = b""
+
+
+def fabric_of(endpoint):
+    return endpoint._runtime.local.transports["verbs"].fabric
 
 
 def is_up(endpoint):

@@ -122,7 +122,7 @@ def test_an_endpoint_on_loopback_takes_no_handshake_from_the_fabric(world):
     endpoint = world.near.endpoint("127.0.0.1:0", secret=None)
     listener = endpoint.listen()
     with pytest.raises(bw.Unreachable, match="loopback"):
-        world.far.connect(str(endpoint._runtime.manager.station.fabric.port.route), secret=None)
+        world.far.connect(str(support.fabric_of(endpoint).address.route), secret=None)
     exchange(world.far.connect(listener.address, secret=None), world.near.accept(listener))
 
 
@@ -135,8 +135,8 @@ def test_auto_probes_the_fabric_and_falls_back_with_a_reason(world):
 
     # From here on the listener gives the address of a queue pair that is gone.
     with world.near.endpoint("ib://") as gone:
-        fabric = ours._runtime.manager.station.fabric
-        fabric.port = fabric.port._replace(route=gone._runtime.route)
+        fabric = support.fabric_of(ours)
+        fabric.address = fabric.address._replace(route=gone._runtime.route)
     for _ in range(2):
         far, near = world.far.own(theirs.connect(listener.address)), world.near.accept(listener)
         assert far.transport == near.transport == "udp"

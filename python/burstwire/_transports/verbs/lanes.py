@@ -1,13 +1,14 @@
-"""RC queue pairs, set up in the background for connections that ask. Until then they use datagrams."""
+"""Lanes: the RC queue pairs of connections that ask for one. Until it is set up, they use datagrams."""
 
 import struct
-from contextlib import suppress
 
-from burstwire import _log
-from burstwire.backoff import Backoff
+from burstwire import _core, _log
+from burstwire._transports.verbs.fabric import UdAddress
+from burstwire.backoff import Backoff, draw_jitter
 from burstwire.cm.messages import Field, Kind, Malformed, Message, clip
-from burstwire.cm.session import Session, Station
+from burstwire.cm.session import Session
 from burstwire.cm.table import State
+from burstwire.params import Limits
 
 #: The queue pair, its first sequence number, its MTU, and the reads that it serves at once.
 _END = struct.Struct("<IIHB")
@@ -22,18 +23,16 @@ class _Request:
 class Lanes:
     """Each end answers an RC_REQ only once it has connected, so requests may cross, repeat and be lost."""
 
-    def __init__(self, station: Station, jitter: int) -> None:
-        self._station, self._core, self._jitter = station, station.core, jitter
+    def __init__(self, core: _core.Endpoint, limits: Limits) -> None:
+        self._core, self._limits, self._jitter = core, limits, draw_jitter()
         self._requests: dict[int, _Request] = {}
 
-    def ask(self, session: Session) -> None:
-        if session.far is None:
-            return
+    def ask(self, session: Session, peer: UdAddress) -> None:
         try:
-            ours = self._core.open_lane(session.id, session.far.mtu)
+            ours = self._core.open_lane(session.id, peer.mtu)
         except OSError as error:
             return self._give_up(session, str(error))
-        limits = self._station.limits
+        limits = self._limits
         waits = Backoff(
             round(limits.reply_time * 1000), round(limits.backoff_cap * 1000), jitter=self._jitter
         )
@@ -46,18 +45,18 @@ class Lanes:
             session = request.session
             if session.state is not State.ESTABLISHED:
                 del self._requests[session.id]
-            elif request.tries > self._station.limits.retries:
+            elif request.tries > self._limits.retries:
                 self._give_up(session, f"no answer to {request.tries} tries")
             else:
                 request.tries, request.due = request.tries + 1, now + next(request.backoff) / 1000
                 self._send(session, Kind.RC_REQ, {Field.LANE: _END.pack(*request.ours)})
         return min((request.due for request in self._requests.values()), default=None)
 
-    def on_message(self, session: Session, message: Message) -> None:
+    def on_message(self, session: Session, peer: UdAddress, message: Message) -> None:
         if message.kind is Kind.RC_REQ:
             fields: dict[int, bytes] = {Field.ANSWERS: message.get(Field.LANE)[: _END.size]}
             try:
-                fields[Field.LANE] = _END.pack(*self._join(session, message))
+                fields[Field.LANE] = _END.pack(*self._join(session, peer, message))
             except OSError as error:
                 fields[Field.TEXT] = clip(str(error))[:160]  # It must fit the smallest MTU.
             return self._send(session, Kind.RC_REP, fields)
@@ -67,18 +66,18 @@ class Lanes:
         if not message.get(Field.LANE):
             return self._give_up(session, f"at the peer, {message.text(Field.TEXT)}")
         try:
-            self._join(session, message)
+            self._join(session, peer, message)
         except OSError as error:
             return self._give_up(session, str(error))
         del self._requests[session.id]
         return self._core.settle_lane(session.id, request.ours)
 
-    def _join(self, session: Session, message: Message) -> tuple[int, int, int, int]:
-        if session.far:
-            with suppress(struct.error):
-                theirs = _END.unpack_from(message.get(Field.LANE))
-                return self._core.join_lane(session.id, session.far.mtu, theirs, session.far.ack_timer)
-        raise Malformed("the connection has no use for an RC queue pair, or none is named")
+    def _join(self, session: Session, peer: UdAddress, message: Message) -> tuple[int, int, int, int]:
+        try:
+            theirs = _END.unpack_from(message.get(Field.LANE))
+        except struct.error:
+            raise Malformed("no RC queue pair is named") from None
+        return self._core.join_lane(session.id, peer.mtu, theirs, peer.ack_timer)
 
     def _send(self, session: Session, kind: Kind, fields: dict[int, bytes]) -> None:
         self._core.send_control(session.route, Message(kind, session.remote_id, session.id, fields).pack())

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from burstwire.sa import Resolver
 
 
-_PORT = struct.Struct("<16sHIHB")
+_ADDRESS = struct.Struct("<16sHIHB")
 #: A failed probe or a silent administrator is not waited for again within this many seconds.
 _MEMORY = 30.0
 _MAX_FAILURES = 4096
@@ -20,7 +20,7 @@ _MAX_FAILURES = 4096
 _QUERY = {"start_ms": 250, "cap_ms": 1000, "retries": 3}
 
 
-class Port(NamedTuple):
+class UdAddress(NamedTuple):
     """A UD queue pair, and what the path to it allows."""
 
     route: _core.Route
@@ -31,13 +31,13 @@ class Port(NamedTuple):
     def pack(self) -> bytes:
         gid, queue_pair, lid = self.route.socket_address
         packed = socket.inet_pton(socket.AF_INET6, gid if ":" in gid else f"::ffff:{gid}")
-        return _PORT.pack(packed, lid, queue_pair, self.mtu, self.ack_timer)
+        return _ADDRESS.pack(packed, lid, queue_pair, self.mtu, self.ack_timer)
 
     @classmethod
-    def of(cls, message: Message) -> "Port":
-        if len(value := message.get(Field.FABRIC)) < _PORT.size:
+    def of(cls, message: Message) -> "UdAddress":
+        if len(value := message.get(Field.FABRIC)) < _ADDRESS.size:
             raise Malformed("the fabric address is missing")
-        gid, lid, queue_pair, size, ack_timer = _PORT.unpack_from(value)
+        gid, lid, queue_pair, size, ack_timer = _ADDRESS.unpack_from(value)
         if size not in mtu.IB_MTUS or queue_pair >> 24 or ack_timer > 31:
             raise Malformed("the fabric address is out of range")
         route = _core.Route.ib(socket.inet_ntop(socket.AF_INET6, gid), queue_pair, lid, 0)
@@ -47,22 +47,22 @@ class Port(NamedTuple):
 class Fabric:
     """Only the manager's thread calls, and nothing here waits."""
 
-    def __init__(self, port: Port, device: str, number: int, *, exposed: bool) -> None:
-        self.port = port
+    def __init__(self, address: UdAddress, device: str, number: int, *, exposed: bool) -> None:
+        self.address = address
         #: Whether a handshake may start on the fabric.
         self.exposed = exposed
         self._device, self._number = device, number
-        self._gid, _, self._lid = port.route.socket_address
+        self._gid, _, self._lid = address.route.socket_address
         self._resolver: Resolver | None = None
         self._silent_until = 0.0
         self._failures: dict[tuple[str, int], tuple[float, str]] = {}
 
-    def field(self, far: Port | None) -> dict[int, bytes]:
-        """Our own address, with what we know of the path to `far`."""
-        return {Field.FABRIC: (far._replace(route=self.port.route) if far else self.port).pack()}
+    def field(self, peer: UdAddress | None) -> dict[int, bytes]:
+        """Our own address, with what we know of the path to `peer`."""
+        return {Field.FABRIC: (peer._replace(route=self.address.route) if peer else self.address).pack()}
 
-    def narrow(self, far: Port) -> Port:
-        return far._replace(mtu=mtu.negotiate(self.port.mtu, far.mtu))
+    def narrow(self, peer: UdAddress) -> UdAddress:
+        return peer._replace(mtu=mtu.negotiate(self.address.mtu, peer.mtu))
 
     def mismatch(self, route: _core.Route) -> str | None:
         """Why no packet can get from our port to that one, where the addresses alone show it."""
@@ -84,19 +84,19 @@ class Fabric:
         if self._resolver:
             self._resolver.forget(_destination(route))
 
-    def locate(self, far: Port, now: float) -> Port | None:
+    def resolve(self, peer: UdAddress, now: float) -> UdAddress | None:
         """On InfiniBand, what the subnet administrator says of the path, or None while it is being asked.
 
         With no answer, the ports' own values stand. Raises `Unreachable` if there is no path.
         """
         if not self._lid:
-            return far
+            return peer
         from burstwire import sa
 
-        gid, queue_pair, lid = far.route.socket_address
+        gid, queue_pair, lid = peer.route.socket_address
         try:
             resolver = self._open_resolver(now)
-            record = resolver.path(_destination(far.route), timeout=0) if resolver else None
+            record = resolver.path(_destination(peer.route), timeout=0) if resolver else None
         except Timeout:
             return None
         except sa.NoAnswer as error:
@@ -104,10 +104,10 @@ class Fabric:
             record = None
         if record:
             route = _core.Route.ib(gid, queue_pair, record.dlid, record.service_level)
-            return Port(route, mtu.negotiate(far.mtu, record.mtu), min(record.packet_lifetime + 1, 31))
+            return UdAddress(route, mtu.negotiate(peer.mtu, record.mtu), min(record.packet_lifetime + 1, 31))
         if not lid:
             raise Unreachable(f"no subnet administrator gives the LID of {gid}; write ib://LID@[GID]:QPN")
-        return far
+        return peer
 
     def _open_resolver(self, now: float) -> "Resolver | None":
         from burstwire import sa

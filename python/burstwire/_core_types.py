@@ -1,0 +1,27 @@
+"""What Python hands to `_core.Endpoint.establish`. The core's type stub imports these."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from burstwire.params import Limits
+
+
+class Path(NamedTuple):
+    """Where an established connection's packets go. On shared memory those are only its keepalives."""
+
+    #: A `_core.Route`. Naming that type here would make an import cycle.
+    route: Hashable
+    endpoint_id: int
+    initial_mtu: int
+    mtu_ladder: tuple[int, ...]
+
+
+class Details(NamedTuple):
+    """What a `Connection` shows of its handshake."""
+
+    peer: str
+    #: The name of the transport that the client chose.
+    transport: str
+    private_data: bytes
+    limits: Limits
+    passed_over: tuple[tuple[str, str], ...]

@@ -1,0 +1,94 @@
+"""The transports, and opening those that an endpoint can have. `cm/transport.py` says what each provides."""
+
+import errno
+from typing import NamedTuple
+
+from burstwire import _core, address
+from burstwire._transports.shm import SharedMemory
+from burstwire._transports.sim import Simulated
+from burstwire._transports.udp import Udp
+from burstwire._transports.verbs import Verbs, adapter
+from burstwire.cm.choice import Choice
+from burstwire.cm.transport import Transport
+from burstwire.errors import BindError, ConfigError
+from burstwire.params import Registry
+
+#: Best first.
+NAMES = (SharedMemory.name, Verbs.name, Udp.name)
+
+#: The values of the `transport` option: "auto", a name, or a simulated network.
+TransportOption = str | _core.SimNetwork
+
+#: Failures to bind that move on to a name's next address. Doing so for a port in use would split one name
+#: between two programs.
+TRY_NEXT_ADDRESS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+
+
+class Opened(NamedTuple):
+    core: _core.Endpoint
+    #: The endpoint's own address.
+    route: _core.Route
+    transports: list[Transport]
+    offered: Choice
+
+
+def open_all(where: address.Address, wanted: TransportOption, registry: Registry, endpoint_id: int) -> Opened:
+    """The order is fixed: open the devices, let them cap the parameters, and only then size the core."""
+    network = wanted if isinstance(wanted, _core.SimNetwork) else None
+    wants_shm, wants_verbs = wanted in ("auto", "shm"), wanted in ("auto", "verbs")
+    if where.is_ib and not wants_verbs:
+        raise ConfigError(f"{where} needs verbs, but transport={wanted!r} was asked for")
+    devices, rdma = [] if where.is_ib else [_bind(where, network, registry)], adapter.Rdma()
+    try:
+        for device in devices:
+            for name, maximum in device.maxima.items():
+                registry.set_param_max(name, maximum, by=f"the {device.name} device")
+        if where.is_ib:
+            rdma = adapter.open_alone(where, registry)
+        elif wants_verbs:
+            rdma = adapter.open_beside(devices[0].address, registry, asked_for=wanted == "verbs")
+        limits = registry.limits
+        core = _core.Endpoint(endpoint_id, devices, limits, wants_shm, network, rdma.adapter)
+    except BindError:
+        raise
+    except OSError as error:
+        raise BindError(
+            error.errno, f"cannot open an endpoint on {where}: {error.strerror or error}"
+        ) from None
+    finally:
+        for device in devices:
+            device.close()
+        if rdma.adapter:
+            rdma.adapter.close()
+    route = rdma.fabric.address.route if rdma.fabric and where.is_ib else devices[0].address
+    if network:
+        return Opened(core, route, [Simulated(endpoint_id, limits.mtu)], Choice((Simulated.name,)))
+
+    transports: list[Transport] = [Udp(endpoint_id, limits.mtu)]
+    offered = Choice(NAMES)
+    for name in NAMES:
+        if wanted not in ("auto", name):
+            offered = offered.without(name, f"transport={wanted!r} was asked for")
+    if rdma.fabric:
+        transports.append(Verbs(core, limits, rdma.fabric))
+    elif rdma.error:
+        offered = offered.without(Verbs.name, rdma.error)
+    if core.shm_error:
+        offered = offered.without(SharedMemory.name, f"it is not available: {core.shm_error}")
+    elif wants_shm:
+        transports.append(SharedMemory(core))
+    return Opened(core, route, transports, offered)
+
+
+def _bind(where: address.Address, network: _core.SimNetwork | None, registry: Registry) -> _core.Device:
+    code, reason = None, None
+    for ip, port, scope in address.resolve(where, bind=True):
+        try:
+            if network:
+                return network.bind(port)
+            return _core.Device.udp(ip, port, scope, registry.limits.socket_buffer)
+        except OSError as error:
+            code, reason = error.errno, error.strerror
+            if code not in TRY_NEXT_ADDRESS:
+                break
+    raise BindError(code, f"cannot open an endpoint on {where}: {reason}")

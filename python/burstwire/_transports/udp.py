@@ -1,0 +1,49 @@
+"""UDP, which also carries the handshake of every connection to an IP address."""
+
+import functools
+import time
+
+from burstwire import _core, mtu
+from burstwire.cm.session import Session
+from burstwire.cm.transport import Carrier
+
+_USUAL_LINK_MTU = 1500
+#: Asking the kernel takes a socket, so a run of handshakes shares the answer for this many seconds.
+_LINK_MTU_LIFE = 0.01
+
+
+class Udp(Carrier):
+    name = "udp"
+    medium = "UDP"
+    silence_hint = "its UDP port open"
+
+    def __init__(self, endpoint_id: int, configured_mtu: int) -> None:
+        self._endpoint_id, self._configured_mtu = endpoint_id, configured_mtu
+
+    def obstacle(self, route: _core.Route | None) -> str | None:
+        return "the address is on the fabric" if route is not None and route.is_ib else None
+
+    def carries(self, route: _core.Route) -> bool:
+        return not route.is_ib
+
+    def mtu(self, route: _core.Route) -> int:
+        return _link_limit(self._configured_mtu, route, self._endpoint_id, time.monotonic() // _LINK_MTU_LIFE)
+
+    def mtu_ladder(self, session: Session) -> tuple[int, ...]:
+        return _ladder(session.pending.limits.mtu)
+
+
+@functools.lru_cache(64)
+def _link_limit(configured: int, route: _core.Route, _endpoint_id: int, _moment: float) -> int:
+    """The largest datagram that the first link towards a peer takes. Nothing is sent.
+
+    Endpoints may be in different network namespaces, so each has its own answers.
+    """
+    link_mtu, ipv6 = route.link_mtu() or _USUAL_LINK_MTU, ":" in route.socket_address[0]
+    # On a link below our minimum nothing larger than a handshake crosses, and the connection says so.
+    return mtu.udp_limit(configured, max(link_mtu, mtu.MINIMUM + 48), ipv6)
+
+
+@functools.lru_cache(64)
+def _ladder(limit: int) -> tuple[int, ...]:
+    return tuple(mtu.probe_sizes(limit, verbs=False))
