@@ -1,9 +1,6 @@
-"""The host's RDMA devices, ports and GIDs. Limits have the names that `ibv_devinfo -v` gives them."""
+"""What `_core.rdma_survey` finds on this host. Limits have the names that `ibv_devinfo -v` gives them."""
 
 from typing import TypedDict
-
-from burstwire import _core
-from burstwire.params import Limits
 
 
 class Gid(TypedDict):
@@ -51,9 +48,3 @@ class Survey(TypedDict):
     chosen: Chosen | None
     #: Why nothing was chosen.
     problem: str | None
-
-
-def survey(limits: Limits) -> Survey:
-    """What there is, and what an endpoint with these parameters on a wildcard address would choose."""
-    gid_index = limits.gid_index if limits.gid_index >= 0 else None
-    return _core.rdma_survey(limits.ib_device or None, limits.ib_port or None, gid_index)

@@ -3,7 +3,7 @@
 import socket
 from typing import NamedTuple
 
-from burstwire import _verbs_info
+from burstwire import _core, _verbs_info
 from burstwire._node.runtime import Options, Runtime
 from burstwire.address import Address
 from burstwire.cli._common import TRANSPORTS
@@ -32,7 +32,7 @@ def examine(transport: str = "auto") -> Host:
         choice, received = runtime.local.offered, runtime.stats()["socket_buffer"]
     finally:
         runtime.close()
-    rdma = _verbs_info.survey(runtime.limits)
+    rdma = _survey(runtime.limits)
     reasons = {"verbs": rdma["problem"]} | dict(choice.passed_over)
     obstacles = {
         name: None if name in choice.usable else reasons.get(name) or "the endpoint does not offer it"
@@ -40,6 +40,12 @@ def examine(transport: str = "auto") -> Host:
     }
     buffers = {"net.core.rmem_max": received, "net.core.wmem_max": _send_buffer(runtime.limits.socket_buffer)}
     return Host(options.registry, obstacles, buffers, rdma)
+
+
+def _survey(limits: Limits) -> _verbs_info.Survey:
+    """The RDMA devices, and what an endpoint with these parameters on a wildcard address would choose."""
+    gid_index = limits.gid_index if limits.gid_index >= 0 else None
+    return _core.rdma_survey(limits.ib_device or None, limits.ib_port or None, gid_index)
 
 
 def _send_buffer(size: int) -> int:
