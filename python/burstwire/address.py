@@ -8,7 +8,7 @@ import re
 import socket
 from typing import NamedTuple
 
-from burstwire.errors import ConfigError, Unreachable
+from burstwire.errors import ConfigError, unreachable
 
 __all__: list[str] = []
 
@@ -172,7 +172,7 @@ def _look_up(address: Address, bind: bool) -> list[tuple[str, int]]:
     cause = f"the name {address.host!r} does not resolve ({reason})"
     if bind:
         raise ConfigError(f"cannot listen on {address}: {cause}")
-    raise Unreachable(f"cannot connect to {address}: {cause}")
+    raise unreachable(f"cannot connect to {address}: {cause}", transient=True)
 
 
 def _scope_id(address: Address, packed: bytes) -> int:

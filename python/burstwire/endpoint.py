@@ -1,14 +1,15 @@
 """Endpoints, and the two calls that need none."""
 
+from contextlib import nullcontext
 from types import TracebackType
 from typing import Any, Self
 
 from burstwire._core import Connection
 from burstwire._node import pool
-from burstwire._node.dial import Target, dial
+from burstwire._node.dial import dial
 from burstwire._node.runtime import Options, Runtime
 from burstwire._transports import TransportOption
-from burstwire._waiting import Deadline, check_timeout
+from burstwire._waiting import check_timeout
 from burstwire.address import parse
 from burstwire.errors import ConfigError
 from burstwire.listener import Listener, OnRequest
@@ -56,10 +57,14 @@ class Endpoint:
         """Take connections for a service. `on_request(request)` returns reply data or raises `Rejected`."""
         return Listener(self._runtime, service, on_request, lambda: None)
 
-    def connect(self, address: str, *, private_data: bytes = b"", timeout: float | None = None) -> Connection:
-        """Connect to a listener. With no timeout it gives up when its retries run out."""
-        deadline = Deadline(timeout)
-        return dial(self._runtime, Target.resolve(address, private_data), deadline)
+    def connect(
+        self, address: str, *, private_data: bytes = b"", timeout: float | None = None, wait: bool = False
+    ) -> Connection:
+        """Connect to a listener. With no timeout it gives up when its retries run out.
+
+        With `wait`, it keeps trying until `timeout` while nothing listens or the name does not resolve.
+        """
+        return dial(lambda: nullcontext(self._runtime), address, private_data, timeout, wait)
 
     def stats(self) -> dict[str, int]:
         """Counters by name."""
@@ -108,13 +113,15 @@ def connect(
     *,
     private_data: bytes = b"",
     timeout: float | None = None,
+    wait: bool = False,
     secret: Secret = None,
     allow_anonymous: bool = False,
     transport: TransportOption = "auto",
     **params: Any,
 ) -> Connection:
-    """Connect to a listener. Calls with equal options share one endpoint, which can reach any host."""
-    deadline, options = Deadline(timeout), Options.read(secret, allow_anonymous, transport, params)
-    target = Target.resolve(address, private_data)
-    with pool.for_connect(options) as runtime:
-        return dial(runtime, target, deadline)
+    """Connect to a listener. Calls with equal options share one endpoint, which can reach any host.
+
+    With `wait`, it keeps trying until `timeout` while nothing listens or the name does not resolve.
+    """
+    options = Options.read(secret, allow_anonymous, transport, params)
+    return dial(lambda: pool.for_connect(options), address, private_data, timeout, wait)

@@ -36,6 +36,9 @@ class PeerLost(Error, ConnectionError):
 class Unreachable(Error, ConnectionError):
     """Nothing listens at the address, or no path leads there."""
 
+    #: Whether a listener that starts later would cure it, so that `connect(wait=True)` tries again.
+    _transient = False
+
 
 class Rejected(Error, ConnectionError):
     """The listener refused the connection. Raise it in `on_request` to refuse one."""
@@ -80,3 +83,9 @@ class InvalidState(Error, ValueError):
 
 class BindError(Error, OSError):
     """The operating system refused the endpoint's address or resources; `errno` says why."""
+
+
+def unreachable(message: str, *, transient: bool) -> Unreachable:
+    error = Unreachable(message)
+    error._transient = transient
+    return error

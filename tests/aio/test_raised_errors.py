@@ -50,6 +50,7 @@ async def test_a_failed_connect_keeps_nothing(api):
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         await check(bw.Timeout, lambda: api.connect(address, timeout=0.01))
     await check(bw.Unreachable, lambda: api.connect(address))
+    await check(bw.Timeout, lambda: api.connect(address, wait=True, timeout=0.05))
     with bw.listen("127.0.0.1:0", on_request=refuse) as listener:
         await check(bw.Rejected, lambda: api.connect(listener.address))
 

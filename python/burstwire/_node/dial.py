@@ -3,13 +3,18 @@
 import copy
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from burstwire import _core, address
+from burstwire._node.retry import Retry
 from burstwire._node.runtime import Runtime
 from burstwire._waiting import Deadline, closed_error
 from burstwire.cm.server import check_private_data
 from burstwire.errors import ConfigError, InvalidState, Timeout, Unreachable
+
+#: Gives the endpoint to dial from, and keeps it open for the block if it is one of the shared pool.
+Borrow = Callable[[], AbstractContextManager[Runtime]]
 
 
 class Target(NamedTuple):
@@ -103,7 +108,27 @@ class Attempt:
         raise Timeout(f"cannot connect to {self._target.name}: timed out")
 
 
-def dial(runtime: Runtime, target: Target, deadline: Deadline) -> _core.Connection:
+def dial(
+    borrow: Borrow, text: str, private_data: bytes, timeout: float | None, wait: bool
+) -> _core.Connection:
+    deadline, retry = Deadline(timeout), Retry(wait, timeout)
+    while True:
+        try:
+            target = Target.resolve(text, private_data)
+            with borrow() as runtime:
+                return _try_once(runtime, target, deadline)
+        except (Unreachable, Timeout) as error:
+            if not retry.absorbs(error):
+                raise
+        closed = threading.Event()
+        with borrow() as runtime, runtime.notifying_close(closed.set):
+            pause = Deadline(retry.next_pause(runtime.limits))
+            while (seconds := pause.next_wait()) and not closed.wait(seconds):
+                pass
+        retry.begin_try()
+
+
+def _try_once(runtime: Runtime, target: Target, deadline: Deadline) -> _core.Connection:
     done = threading.Lock()
     done.acquire()
     attempt = Attempt(runtime, target, done.release)

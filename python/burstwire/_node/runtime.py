@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from burstwire import _core, _transports, address
@@ -81,6 +82,22 @@ class Runtime:
         self.core.check()
         if self.closed:
             raise closed_error(f"the endpoint {self.route}")
+
+    @contextmanager
+    def notifying_close(self, notify: Callable[[], None]) -> Iterator[None]:
+        """Calls `notify` if the endpoint closes during the block, and then raises as `check_open` does."""
+        self.check_open()
+        with self.lock:
+            self.check_open()
+            self.on_close.append(notify)
+        try:
+            yield
+        finally:
+            if not self.core.inherited:
+                with self.lock:
+                    if not self.closed:
+                        self.on_close.remove(notify)
+        self.check_open()
 
     def stats(self) -> dict[str, int]:
         return dict(self.core.counters()) | self.local.counters | {"handshakes": self.manager.handshakes}

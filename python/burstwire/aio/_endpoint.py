@@ -6,13 +6,15 @@ import ipaddress
 import math
 import time
 from collections.abc import Callable, Generator
+from contextlib import nullcontext
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import burstwire
 from burstwire import _core
 from burstwire._node import pool
-from burstwire._node.dial import Attempt, Target
+from burstwire._node.dial import Attempt, Borrow, Target
+from burstwire._node.retry import Retry
 from burstwire._node.runtime import Options, Runtime
 from burstwire._transports import TRY_NEXT_ADDRESS, TransportOption
 from burstwire.address import Address, parse, resolve
@@ -20,7 +22,7 @@ from burstwire.aio._connection import Connection
 from burstwire.aio._opening import opening
 from burstwire.aio._reactor import current, deadline_after
 from burstwire.endpoint import Secret
-from burstwire.errors import BindError, ConfigError, InvalidState, Timeout
+from burstwire.errors import BindError, ConfigError, InvalidState, Timeout, Unreachable
 from burstwire.listener import OnRequest
 from burstwire.params import Limits
 
@@ -130,11 +132,14 @@ class Endpoint:
 
     @opening
     async def connect(
-        self, address: str, *, private_data: bytes = b"", timeout: float | None = None
+        self, address: str, *, private_data: bytes = b"", timeout: float | None = None, wait: bool = False
     ) -> Connection:
-        """Connect to a listener. With no timeout it gives up when its retries run out."""
-        runtime, deadline = self._sync._runtime, deadline_after(timeout)
-        return await _dial(runtime, await _find(address, private_data, deadline), deadline)
+        """Connect to a listener. With no timeout it gives up when its retries run out.
+
+        With `wait`, it keeps trying until `timeout` while nothing listens or the name does not resolve.
+        """
+        runtime = self._sync._runtime
+        return await _dial(lambda: nullcontext(runtime), address, private_data, timeout, wait)
 
     def stats(self) -> dict[str, int]:
         """Counters by name."""
@@ -198,16 +203,18 @@ async def connect(
     *,
     private_data: bytes = b"",
     timeout: float | None = None,
+    wait: bool = False,
     secret: Secret = None,
     allow_anonymous: bool = False,
     transport: TransportOption = "auto",
     **params: Any,
 ) -> Connection:
-    """Connect to a listener. Calls with equal options share one endpoint, which can reach any host."""
-    deadline, options = deadline_after(timeout), Options.read(secret, allow_anonymous, transport, params)
-    target = await _find(address, private_data, deadline)
-    with pool.for_connect(options) as runtime:
-        return await _dial(runtime, target, deadline)
+    """Connect to a listener. Calls with equal options share one endpoint, which can reach any host.
+
+    With `wait`, it keeps trying until `timeout` while nothing listens or the name does not resolve.
+    """
+    options = Options.read(secret, allow_anonymous, transport, params)
+    return await _dial(lambda: pool.for_connect(options), address, private_data, timeout, wait)
 
 
 def _plain(on_request: OnRequest | None) -> OnRequest | None:
@@ -252,7 +259,30 @@ async def _find(address: str, private_data: bytes, deadline: float) -> Target:
         raise Timeout(f"cannot connect to {where}: timed out looking up {where.host!r}") from None
 
 
-async def _dial(runtime: Runtime, target: Target, deadline: float) -> Connection:
+async def _dial(
+    borrow: Borrow, address: str, private_data: bytes, timeout: float | None, wait: bool
+) -> Connection:
+    deadline, retry = deadline_after(timeout), Retry(wait, timeout)
+    while True:
+        try:
+            target = await _find(address, private_data, deadline)
+            with borrow() as runtime:
+                return await _try_once(runtime, target, deadline)
+        except (Unreachable, Timeout) as error:
+            if not retry.absorbs(error):
+                raise
+        with borrow() as runtime:
+            await _pause(runtime, retry.next_pause(runtime.limits))
+        retry.begin_try()
+
+
+async def _pause(runtime: Runtime, seconds: float) -> None:
+    closed = _core.Flag()
+    with runtime.notifying_close(lambda: closed.set(True)):
+        await current().until(closed, lambda: runtime.closed, deadline_after(seconds))
+
+
+async def _try_once(runtime: Runtime, target: Target, deadline: float) -> Connection:
     done = _core.Flag()
     attempt = Attempt(runtime, target, lambda: done.set(True))
     try:

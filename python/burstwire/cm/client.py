@@ -10,9 +10,9 @@ from burstwire.cm.messages import Field, Kind, Message, Reason, signed
 from burstwire.cm.session import Handshake, Outcome, Session
 from burstwire.cm.table import State
 from burstwire.cm.transport import Carrier
-from burstwire.errors import AuthError, Error, Rejected, Unreachable
+from burstwire.errors import AuthError, Error, Rejected, Unreachable, unreachable
 
-#: Failures of a send that a retry will not cure.
+#: Failures of a send that end the handshake on that route.
 _FINAL = {
     errno.EACCES,
     errno.EADDRNOTAVAIL,
@@ -22,6 +22,8 @@ _FINAL = {
     errno.EINVAL,
     errno.ENETUNREACH,
 }
+#: Those among them that a host or a listener which starts later would cure.
+_TRANSIENT = {errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH}
 #: A transport is passed over once this many probes were answered only on the handshake's route.
 #: A listener that answers on neither route is only busy.
 _LONE_ECHOES = 6
@@ -143,7 +145,10 @@ def rejection_error(handshake: Handshake, message: Message) -> Error:
     text = message.text(Field.TEXT)
     if reason == Reason.USER:
         text = f"the listener rejected the request: {text}".removesuffix(": ")
-    return _ERRORS.get(reason, Unreachable)(f"cannot connect to {handshake.dialled}: {text}")
+    text = f"cannot connect to {handshake.dialled}: {text}"
+    if reason in _ERRORS:
+        return _ERRORS[reason](text)
+    return unreachable(text, transient=reason in (Reason.NO_LISTENER, Reason.WITHDRAWN))
 
 
 def take_failure(handshake: Handshake, route: _core.Route, code: int) -> Error | None:
@@ -153,6 +158,8 @@ def take_failure(handshake: Handshake, route: _core.Route, code: int) -> Error |
     handshake.routes = [
         other for other in handshake.routes if other.socket_address[:2] != route.socket_address[:2]
     ]
+    handshake.transient |= code in _TRANSIENT
     if handshake.routes:
         return None
-    return Unreachable(f"cannot connect to {handshake.dialled}: {_HINTS.get(code) or os.strerror(code)}")
+    cause = _HINTS.get(code) or os.strerror(code)
+    return unreachable(f"cannot connect to {handshake.dialled}: {cause}", transient=handshake.transient)

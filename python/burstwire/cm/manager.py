@@ -19,7 +19,7 @@ from burstwire.cm.messages import Field, Kind, Malformed, Message, Reason, rejec
 from burstwire.cm.session import Outcome, Service, Session
 from burstwire.cm.table import DIALLING, RETRYING, WAITING, Action, Input, State, step
 from burstwire.cm.transport import Unusable
-from burstwire.errors import Unreachable
+from burstwire.errors import Unreachable, unreachable
 
 _TIME_WAIT = auth.COOKIE_LIFE + 1
 _LONGEST_WAIT = 60.0
@@ -274,9 +274,8 @@ class Manager:
                 if code in (errno.EHOSTUNREACH, errno.ECONNREFUSED):
                     self._fall_back(session, f"{carrier.medium} has no way to {route}")
             elif code == errno.ECONNREFUSED:
-                self._give_up(
-                    session, Unreachable(f"cannot connect to {session.route}: the listener is gone")
-                )
+                text = f"cannot connect to {session.route}: the listener is gone"
+                self._give_up(session, unreachable(text, transient=True))
         elif session.state is not State.REQ_SENT:
             if code == errno.ECONNREFUSED:
                 self._feed(session, Input.GIVE_UP)
@@ -298,9 +297,8 @@ class Manager:
         elif session.state in DIALLING:
             hint = self.local.carrier(session.route).silence_hint
             tries = f"{session.retries + 1} tries; is the host up, and {hint}?"
-            self._give_up(
-                session, Unreachable(f"cannot connect to {session.pending.dialled}: no answer to {tries}")
-            )
+            text = f"cannot connect to {session.pending.dialled}: no answer to {tries}"
+            self._give_up(session, unreachable(text, transient=True))
         else:
             self._feed(session, Input.GIVE_UP)
 

@@ -54,6 +54,8 @@ class Handshake:
         #: On a client, the address as it was given, and the routes that may still answer.
         self.dialled = ""
         self.routes: list[_core.Route] = []
+        #: Whether a route was struck off only because its host or port is not up yet.
+        self.transient = False
         self.cookie = b""
         self.challenges = 0
         self.error: Exception | None = None
