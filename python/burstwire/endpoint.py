@@ -53,6 +53,11 @@ class Endpoint:
         """Each parameter in force, as an attribute."""
         return self._runtime.limits
 
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called, or the endpoint was inherited through `fork`."""
+        return self._runtime.closed or self._runtime.core.inherited
+
     def listen(self, service: int = 0, *, on_request: OnRequest | None = None) -> Listener:
         """Take connections for a service. `on_request(request)` returns reply data or raises `Rejected`."""
         return Listener(self._runtime, service, on_request, lambda: None)

@@ -11,7 +11,7 @@ from burstwire import _core, address
 from burstwire._node.runtime import Options, Runtime
 from burstwire._waiting import Deadline, closed_error
 from burstwire.cm.session import Request
-from burstwire.errors import BindError, ConfigError, Timeout
+from burstwire.errors import BindError, ConfigError, InvalidState, Timeout
 
 __all__ = ["Listener", "Request"]
 
@@ -75,7 +75,7 @@ class Backlog:
 
 
 class Listener:
-    """Comes from `burstwire.listen` or `Endpoint.listen`."""
+    """Comes from `burstwire.listen` or `Endpoint.listen`. `for` gives its connections until it is closed."""
 
     def __init__(
         self, runtime: Runtime, service: int, on_request: OnRequest | None, after_close: Callable[[], None]
@@ -104,6 +104,11 @@ class Listener:
         """What `connect` takes. For a wildcard that means this host; other hosts put its name in."""
         return self._address
 
+    @property
+    def closed(self) -> bool:
+        """Whether it or its endpoint has been closed, or was inherited through `fork`."""
+        return self._backlog.closed or self._runtime.closed or self._runtime.core.inherited
+
     def accept(self, *, timeout: float | None = None) -> _core.Connection:
         """Take the next connection."""
         self._runtime.core.check()
@@ -112,6 +117,17 @@ class Listener:
         if self._backlog.closed:
             raise closed_error(f"the listener on {self._address}")
         raise Timeout(f"listener on {self._address}: timed out")
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> _core.Connection:
+        try:
+            return self.accept()
+        except InvalidState:
+            if self._backlog.closed:
+                raise StopIteration from None
+            raise
 
     def close(self) -> None:
         """Stop listening, and abort the connections that were never accepted. The others stay open."""

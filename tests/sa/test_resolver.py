@@ -205,7 +205,9 @@ def test_close_ends_the_calls_under_way(live_port):
     with ThreadPoolExecutor(3) as pool, Resolver(start_ms=60_000, cap_ms=60_000) as resolver:
         calls = [pool.submit(resolver.path, lid) for lid in (5, 6, 7)]
         wait_until(lambda: len(live_port.sent) == 3)
+        assert resolver.closed is False
         resolver.close()
+        assert resolver.closed is True
         assert all(isinstance(call.exception(30), InvalidState) for call in calls)
     assert live_port.closed == 1
 
@@ -228,7 +230,7 @@ def test_a_forked_child_cannot_take_the_parents_replies(port):
         try:
             resolver.path(7)
         except InvalidState:
-            os._exit(0)
+            os._exit(0 if resolver.closed else 1)
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0

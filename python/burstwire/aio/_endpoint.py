@@ -43,6 +43,11 @@ class Listener:
         """What `connect` takes. For a wildcard that means this host; other hosts put its name in."""
         return self._sync.address
 
+    @property
+    def closed(self) -> bool:
+        """Whether it or its endpoint has been closed, or was inherited through `fork`."""
+        return self._sync.closed
+
     @opening
     async def accept(self, *, timeout: float | None = None) -> Connection:
         """Take the next connection. If this is cancelled, none is lost."""
@@ -104,6 +109,7 @@ class Endpoint:
             )
 
         self._asked, self._open_on = address, open_on
+        self._closed_unopened = False
         self._opened = None if _is_name(parse(address)) else open_on(address)
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -112,6 +118,7 @@ class Endpoint:
     @property
     def _sync(self) -> burstwire.Endpoint:
         if self._opened is None:
+            self._check_not_closed()
             raise InvalidState(f"the endpoint on {self._asked} has a name to look up: `await` it first")
         return self._opened
 
@@ -124,6 +131,11 @@ class Endpoint:
     def limits(self) -> Limits:
         """Each parameter in force, as an attribute."""
         return self._sync.limits
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called, or the endpoint was inherited through `fork`."""
+        return self._closed_unopened if self._opened is None else self._opened.closed
 
     @opening
     async def listen(self, service: int = 0, *, on_request: OnRequest | None = None) -> Listener:
@@ -149,6 +161,7 @@ class Endpoint:
         """Close every listener and connection, waiting until the peers' libraries hold what was sent."""
         deadline = deadline_after(timeout)
         if self._opened is None:
+            self._closed_unopened = True
             return
         runtime = self._opened._runtime
         if runtime.core.inherited or not runtime.begin_close():
@@ -163,8 +176,17 @@ class Endpoint:
 
     async def __aenter__(self) -> Self:
         if self._opened is None:
-            self._opened = await _bind(self._asked, lambda address: self._opened or self._open_on(address))
+            self._opened = await _bind(self._asked, self._open_once)
         return self
+
+    def _open_once(self, address: str) -> burstwire.Endpoint:
+        """Another task may have opened or closed the endpoint while this one looked its name up."""
+        self._check_not_closed()
+        return self._opened or self._open_on(address)
+
+    def _check_not_closed(self) -> None:
+        if self._closed_unopened:
+            raise InvalidState(f"the endpoint on {self._asked} is closed")
 
     async def __aexit__(
         self, kind: type[BaseException] | None, value: BaseException | None, traceback: TracebackType | None

@@ -81,6 +81,11 @@ class Resolver:
         self._by_transaction: dict[int, _Query] = {}
         self._cache: dict[Address, tuple[PathRecord, float]] = {}
 
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called, or the resolver was inherited through `fork`."""
+        return self._closed or os.getpid() != self._process
+
     def path(self, destination: Address | str, *, timeout: float | None = None) -> PathRecord:
         """The path to a LID or GID.
 
