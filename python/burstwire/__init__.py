@@ -1,7 +1,7 @@
 """Fast, reliable messages between Python processes."""
 
 from burstwire import _core, backoff, mtu, params
-from burstwire._core import Connection, SendRing
+from burstwire._core import Connection, SendRing, Transfer
 from burstwire.endpoint import Endpoint, connect, listen
 from burstwire.errors import (
     AuthError,
@@ -38,6 +38,7 @@ __all__ = [
     "Selector",
     "SendRing",
     "Timeout",
+    "Transfer",
     "Unreachable",
     "backoff",
     "connect",

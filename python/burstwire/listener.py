@@ -118,6 +118,13 @@ class Listener:
             raise closed_error(f"the listener on {self._address}")
         raise Timeout(f"listener on {self._address}: timed out")
 
+    def fileno(self) -> int:
+        """A descriptor that is readable for as long as `accept` would return or raise at once."""
+        self._runtime.core.check()
+        if self._backlog.closed:
+            raise closed_error(f"the listener on {self._address}")
+        return self._backlog.flag.fileno()
+
     def __iter__(self) -> Self:
         return self
 

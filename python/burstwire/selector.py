@@ -39,6 +39,15 @@ class Selector:
         # Another thread may have unregistered one meanwhile.
         return [member for token in self._native.select(timeout) if (member := self._members.get(token))]
 
+    def fileno(self) -> int:
+        """A descriptor that is readable for as long as `select` would return members or raise at once."""
+        return self._native.fileno()
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called, or the selector was inherited through `fork`."""
+        return self._native.closed
+
     def close(self) -> None:
         """Let go of the members, which stay open."""
         self._native.close()

@@ -115,7 +115,7 @@ async def test_a_receive_cancelled_half_way_lets_go_of_its_buffer(transport):
 
 
 async def test_a_send_cancelled_half_way_is_withdrawn(transport):
-    async with local_pair(transport, window=WINDOW) as (one, other):
+    async with local_pair(transport, window=WINDOW, read_ahead=0) as (one, other):
         buffer = bytearray(16 * MiB)
         writing = asyncio.create_task(one.send(buffer))
         assert await other.next_size() == len(buffer)

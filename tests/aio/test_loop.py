@@ -143,7 +143,7 @@ async def test_no_wake_up_is_lost_between_polling_and_sleeping(far, transport, m
 @on_each_loop
 async def test_a_sweep_ends_no_wait(monkeypatch):
     monkeypatch.setattr(_reactor, "_SWEEP", 0.001)
-    async with local_pair("shm", window=64 * KiB) as (one, other):
+    async with local_pair("shm", window=64 * KiB, read_ahead=0) as (one, other):
         waits = [asyncio.create_task(call) for call in (one.recv(), one.send(bytes(MiB)))]
         assert not (await asyncio.wait(waits, timeout=0.05))[0]
         await other.send(await other.recv())

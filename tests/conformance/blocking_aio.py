@@ -9,7 +9,7 @@ import inspect
 import threading
 import weakref
 
-from burstwire import aio
+from burstwire import Transfer, aio
 
 _WRAPPED = (aio.Connection, aio.Endpoint, aio.Listener, aio.Selector)
 
@@ -37,7 +37,8 @@ class Face:
         async def run():
             try:
                 value = function(*args, **kwargs)
-                call["value"] = await value if inspect.isawaitable(value) else value
+                is_call = inspect.isawaitable(value) and not isinstance(value, Transfer)
+                call["value"] = await value if is_call else value
             except BaseException as error:
                 call["error"] = error
             finally:

@@ -146,7 +146,7 @@ def test_abort_is_not_a_clean_end(pair):
 
 
 def test_abort_in_mid_message_delivers_no_part_of_it(world):
-    near, far = world.pair(window=64 * KiB)
+    near, far = world.pair(window=64 * KiB, read_ahead=0)
     writing = world.far.start(traffic.send_sizes, far, [MiB])
     assert near.next_size() == MiB
     far.abort()

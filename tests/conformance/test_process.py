@@ -178,7 +178,7 @@ def test_threads_share_the_receiving_side(world):
 
 
 def test_a_call_behind_a_waiting_thread_keeps_its_own_timeout(world):
-    near, far = world.pair(window=64 * KiB)
+    near, far = world.pair(window=64 * KiB, read_ahead=0)
     reading, writing = world.near.start(near.recv), world.near.start(traffic.send_sizes, near, [MiB] * 2)
     assert near.stats()["messages_received"] == 0
     assert far.next_size() == MiB

@@ -38,7 +38,7 @@ def test_a_buffer_is_free_once_the_send_returns(world, call):
 
 
 def test_nothing_writes_to_the_buffer_of_a_receive_that_timed_out(world):
-    near, far = world.pair(window=WINDOW)
+    near, far = world.pair(window=WINDOW, read_ahead=0)
     size = world.scaled(8 * MiB)
     message, abandoned = payload(size), []
     writing = world.far.start(traffic.send_sizes, far, [size])

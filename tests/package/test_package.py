@@ -16,7 +16,7 @@ ERRORS = (
 )
 #: A name may be added here, but never taken away.
 PUBLIC = {
-    "burstwire": f"{ERRORS} Connection Endpoint Listener Request Selector SendRing "
+    "burstwire": f"{ERRORS} Connection Endpoint Listener Request Selector SendRing Transfer "
     "backoff connect listen mtu params",
     "burstwire.aio": "Connection Endpoint Listener Selector connect listen",
     "burstwire.backoff": "Backoff",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pytest
 
 import burstwire as bw
-from tests import cli_support
+from tests.cli import support
 from tests.support import objects, peer, traffic
 from tests.support.traffic import PART, KiB, MiB
 
@@ -131,8 +131,8 @@ def test_the_send_command_reaches_the_recv_command(release_env, order, transport
     data, copy = random.randbytes(9 * MiB + 1), tmp_path / "copy"
     shared = {"BURSTWIRE_SECRET": secret} if secret else {}
     receiving, sending = [shared | release_env, shared][::order]
-    with cli_support.listening("recv", "127.0.0.1:0", "-o", copy, env=receiving) as (receiver, address):
-        sent = cli_support.run("send", "-", address, "--transport", transport, input=data, env=sending)
-        cli_support.assert_succeeded(sent)
-        cli_support.assert_succeeded(cli_support.finish(receiver))
+    with support.listening("recv", "127.0.0.1:0", "-o", copy, env=receiving) as (receiver, address):
+        sent = support.run("send", "-", address, "--transport", transport, input=data, env=sending)
+        support.assert_succeeded(sent)
+        support.assert_succeeded(support.finish(receiver))
     assert traffic.fingerprint(copy.read_bytes()) == traffic.fingerprint(data)

@@ -91,7 +91,7 @@ def test_recv_into_a_numpy_array(world):
 
 def test_a_receive_that_times_out_half_way_lets_go_of_its_buffer(world):
     size, sender = 64 * MiB, world.spawn()
-    near, far = world.pair(server=sender, window=256 * KiB)
+    near, far = world.pair(server=sender, window=256 * KiB, read_ahead=0)
     writing = sender.start(traffic.send_sizes, far, [size])
     assert near.next_size() == size
     sender.process.stop()
@@ -108,7 +108,7 @@ def test_a_receive_that_times_out_half_way_lets_go_of_its_buffer(world):
 @pytest.mark.parametrize(("size", "timeout"), [(64 * MiB, 0.001), heavy(GiB, 0.01)])
 @pytest.mark.parametrize("call", ["recv", "recv_into"])
 def test_a_loop_of_short_timeouts_completes(world, call, size, timeout):
-    near, far = world.pair()
+    near, far = world.pair(read_ahead=0)
     writing, buffer = world.far.start(traffic.send_sizes, far, [size]), bytearray(size)
     assert near.next_size() == size
     timeouts = 0

@@ -1,5 +1,7 @@
 """The programs that run on the nodes, and what the promises let each of their calls return."""
 
+import contextlib
+import select
 from collections import Counter, deque
 
 import burstwire as bw
@@ -10,7 +12,9 @@ from tests.simulation.cluster import Node, Violation
 _CHARGE = 24
 _PART = 64 << 10
 #: How far a message over the window may run ahead of the reader, at the least.
-_BULK = 8 * _PART
+_RUN_AHEAD = 8 * _PART
+#: A `read_ahead` that no seed can use up.
+AMPLE = 1 << 30
 
 
 def _charged(size):
@@ -26,6 +30,10 @@ class End:
         self.reading = True
         #: Messages that the program has yet to send, and the send that it is blocked in.
         self.outbox, self._send = deque(), None
+        #: The transfers that are under way, oldest first, each with its message or its buffer.
+        self.isends, self.irecvs = deque(), deque()
+        #: If this is set, the program receives only while the connection's descriptor is readable.
+        self.poll = None
         #: Called once the outbox is empty.
         self.then = None
         #: Messages whose send has returned and that the peer has not read.
@@ -55,6 +63,8 @@ class End:
         self.note("connected")
 
     def run(self):
+        self.collect()
+        self._collect_irecvs()
         if self.outbox:
             self._feed()
         if self.reading and self.verdict is None:
@@ -82,12 +92,73 @@ class End:
             self.outbox.clear()
             return "blocked"
         if progress == "done":
-            self.note("sent", len(message))
+            self._collect_isends()
+            self.require(not self.isends, "a send overtook a transfer")
             self._send = None
-            self.unread.append(self.outbox.popleft())
-            self.sizes.append(len(message))
-            self._check_window()
+            self._sent(self.outbox.popleft())
+            self.collect()
         return progress
+
+    def _sent(self, message):
+        self.note("sent", len(message))
+        self.unread.append(message)
+        self.sizes.append(len(message))
+
+    def isend(self, message):
+        self.note("isend", len(message))
+        self.isends.append((self.connection.isend(message), message))
+
+    def irecv(self, size):
+        """Into a buffer of that size, or with None into a new `bytes`."""
+        self.note("irecv", size)
+        buffer = None if size is None else bytearray(size)
+        self.irecvs.append(
+            (self.connection.irecv() if size is None else self.connection.irecv_into(buffer), buffer)
+        )
+
+    def watch(self):
+        self.note("watch")
+        self.poll = select.poll()
+        self.poll.register(self.connection, select.POLLIN)
+
+    def cancel(self, transfers, index):
+        """One of `isends` or `irecvs`. If it is too late, the transfer must have happened or go on to."""
+        transfer, buffer = transfers[index]
+        if not transfer.cancel():
+            return self.note("cancel_too_late")
+        del transfers[index]
+        if transfers is self.isends:
+            self.note("isend_cancelled", len(buffer))
+            self._withdrew |= len(buffer) > max(self.window, _PART)
+        else:
+            self.note("irecv_cancelled")
+            if buffer is not None:
+                buffer.clear()  # A BufferError if the library still holds a view.
+        return None
+
+    def collect(self):
+        """Takes note of the transfers that have ended in this end's sending direction, at both ends."""
+        self._collect_isends()
+        self.peer._collect_irecvs()
+        if self.unread and self.connection:
+            self._check_window()
+
+    def _collect_isends(self):
+        while self.isends and self.isends[0][0].done():
+            transfer, message = self.isends.popleft()
+            try:
+                transfer.wait(timeout=0)
+            except (bw.PeerLost, bw.BrokenPipe) as error:
+                self._judge(error)
+                self._cannot_send = True
+            else:
+                self._sent(message)
+
+    def _collect_irecvs(self):
+        while self.irecvs and self.irecvs[0][0].done():
+            transfer, buffer = self.irecvs.popleft()
+            with contextlib.suppress(bw.BufferTooSmall):
+                self._receive(transfer.wait, buffer)
 
     def _check_window(self):
         held, longest = sum(map(len, self.unread)), max(map(len, self.unread))
@@ -95,7 +166,10 @@ class End:
         # The promise's "one message" more: a receive that timed out has put the oldest one's parts aside.
         allowed += len(self.unread[0]) // 65536 * 65536
         if longest > self.window or self._withdrew:
-            allowed += longest + max(self.window, _BULK)
+            allowed += longest + max(self.window, _RUN_AHEAD)
+            # Reading ahead also takes the short messages that stand before the long one.
+            if self.peer.host and self.peer.host.runtime.limits.read_ahead:
+                allowed += self.window * 9 // 8 + max(self.window, _RUN_AHEAD)
         self.require(held <= allowed, f"{held} unread bytes overran a window of {self.window}")
 
     def cancel_send(self):
@@ -107,30 +181,39 @@ class End:
             self.note("send_cancelled", len(self.outbox.popleft()))
 
     def _read(self):
-        peer = self.peer
-        while True:
+        while self.verdict is None and (self.poll is None or self.poll.poll(0)):
             try:
-                message = self.connection.recv(timeout=0)
+                self._receive(self.connection.recv)
             except bw.Timeout:
-                return
-            except bw.Closed:
-                self.note("end_of_stream")
-                self.require(peer.ended, "the stream ended, but the peer did not end it")
-                self.require(not peer.unread, f"the stream ended {len(peer.unread)} messages early")
-                self.verdict = bw.Closed
-                return
-            except bw.PeerLost as error:
-                self._judge(error)
-                missing = peer.confirmed - (len(peer.sizes) - len(peer.unread))
-                self.require(missing <= 0, f"{missing} messages were confirmed, but cannot be read")
-                self.verdict = bw.PeerLost
-                return
-            self.note("received", len(message))
-            self.require(peer.unread, f"a message of {len(message)} bytes came that no send had completed")
-            expected = peer.unread.popleft()
-            self.require(
-                message == expected, f"{len(message)} bytes came that are not the next {len(expected)} sent"
-            )
+                return self.require(self.poll is None, "the descriptor is readable, but a receive would wait")
+        return None
+
+    def _receive(self, call, buffer=None):
+        peer = self.peer
+        try:
+            result = call(timeout=0)
+        except bw.Closed:
+            peer._collect_isends()
+            self.note("end_of_stream")
+            self.require(peer.ended, "the stream ended, but the peer did not end it")
+            early = len(peer.unread) + len(peer.isends)
+            self.require(not early, f"the stream ended {early} messages early")
+            self.verdict = bw.Closed
+            return
+        except bw.PeerLost as error:
+            self._judge(error)
+            missing = peer.confirmed - (len(peer.sizes) - len(peer.unread))
+            self.require(missing <= 0, f"{missing} messages were confirmed, but cannot be read")
+            self.verdict = bw.PeerLost
+            return
+        message = result if buffer is None else buffer[:result]
+        self.note("received", len(message))
+        peer._collect_isends()
+        self.require(peer.unread, f"a message of {len(message)} bytes came that no send had completed")
+        expected = peer.unread.popleft()
+        self.require(
+            message == expected, f"{len(message)} bytes came that are not the next {len(expected)} sent"
+        )
 
     def _judge(self, error):
         self.note(type(error).__name__, str(error))
@@ -143,16 +226,19 @@ class End:
 
     def _confirm(self, call):
         """Runs `flush` or `close`. All but the bytes that it calls unconfirmed must be readable."""
+        self._collect_isends()
+        sizes = self.sizes + [len(message) for _, message in self.isends]
         try:
             call(timeout=0)
         except (bw.Timeout, bw.PeerLost, bw.BrokenPipe) as error:
             self._judge(error)
-            count, left = len(self.sizes), error.unconfirmed
-            while count and self.sizes[count - 1] <= left:
-                count, left = count - 1, left - self.sizes[count - 1]
+            count, left = len(sizes), error.unconfirmed
+            while count and sizes[count - 1] <= left:
+                count, left = count - 1, left - sizes[count - 1]
             self.require(left == 0, f"the unconfirmed bytes are not those of the last messages: {error}")
             self.confirmed = max(self.confirmed, count)
             return False
+        self.require(not self.isends, "success was reported with a transfer under way")
         self.confirmed = len(self.sizes)
         return True
 
@@ -167,6 +253,7 @@ class End:
 
     def close_now(self):
         self.note("close_now")
+        self.stop_receiving()
         self.broken = not self._confirm(self.connection.close)
         self.release()
 
@@ -177,13 +264,27 @@ class End:
 
     def abort(self):
         self.note("abort")
+        self.stop_receiving()
+        self._collect_isends()
         self.connection.abort()
         self.broken = True
         self.release(cleanly=False)
 
+    def stop_receiving(self):
+        self._collect_irecvs()
+        while self.irecvs:
+            self.require(self.irecvs.pop()[0].cancel(), "a receive that is not done could not be cancelled")
+
     def release(self, cleanly=True):
+        self.stop_receiving()
+        # Transfers outlive a clean close, so from here on the peer has a right to their messages.
+        while self.isends:
+            transfer, message = self.isends.popleft()
+            if transfer.done() and transfer.cancel():
+                continue
+            self._sent(message)
         self.ended, self.closed = self.ended or cleanly, self.closed or cleanly
-        self.connection = self._send = self.then = None
+        self.connection = self._send = self.then = self.poll = None
         self.outbox.clear()
         self.host.ends.remove(self)
 
@@ -195,10 +296,16 @@ class End:
                 return "word that the peer is gone"
             if peer.unread or peer.ended:
                 return f"{len(peer.unread)} messages" if peer.unread else "the end of the stream"
-        if self.outbox:
-            needed = sum(_charged(len(message)) for message in (*self.unread, self.outbox[0]))
-            if needed <= self.window or peer.reading or peer.closed or peer.broken:
-                return f"room for a message of {len(self.outbox[0])} bytes"
+        if self.irecvs and (peer.unread or peer.broken):
+            return "the end of a receiving transfer"
+        if self.isends or self.outbox:
+            size = len(self.isends[0][1] if self.isends else self.outbox[0])
+            unread = sum(_charged(len(message)) for message in self.unread)
+            if unread + _charged(size) <= self.window or peer.reading or peer.closed or peer.broken:
+                return f"room for a message of {size} bytes"
+            reads_ahead = peer.window and peer.host.runtime.limits.read_ahead == AMPLE
+            if reads_ahead and size > self.window >= unread and not (self.unread and self._withdrew):
+                return f"the peer to read {size} bytes ahead"
         if peer.window is None and not (peer.broken or self.call.was_cut_off()):
             return "the peer's accept"
         return None
@@ -306,6 +413,6 @@ class Host(Node):
 
     def leftovers(self):
         stats, sessions = self.runtime.stats(), self.runtime.manager.population
-        counts = {name: stats[name] for name in ("connections", "peers")}
+        counts = {name: stats[name] for name in ("connections", "peers", "read_ahead_bytes")}
         counts |= {state.name: count for state, count in sessions.items()}
         return {name: count for name, count in counts.items() if count}

@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 #: What a set of seeds must have reached: events in the trace, and counters of the library.
 _EVENTS = (
     "received end_of_stream PeerLost BrokenPipe Rejected Unreachable withdraw send_cancelled_half_way "
+    "isend_cancelled irecv_cancelled cancel_too_late watch "
     "crossed_closes killed exits stopped holds_gil cut detour"
 )
 _COUNTERS = "resends tail_probes duplicates bad_checksum mtu_lowered handshake_retries handshakes_abandoned"

@@ -7,7 +7,7 @@ from collections import Counter
 
 import burstwire as bw
 from tests.simulation.cluster import MICROSECOND, MILLISECOND, NEVER, SECOND, Cluster, Violation
-from tests.simulation.model import Call, Host
+from tests.simulation.model import AMPLE, Call, Host
 
 _NOISE = random.Random(0).randbytes(1 << 20)
 _FAULTS = {"loss": 0.3, "duplicate": 0.2, "reorder": 0.5, "corrupt": 0.05}
@@ -23,6 +23,10 @@ _OPTIONAL = {
     "pause_reader": 3,
     "cancel_send": 3,
     "send_long": 0.5,
+    "isend": 4,
+    "irecv": 3,
+    "cancel_transfer": 3,
+    "watch": 1,
     "shutdown": 1,
     "close": 2,
     "close_now": 1,
@@ -160,6 +164,30 @@ class World:
                 end.note("send_cancelled_half_way")
                 end.cancel_send()
 
+    def isend(self):
+        pick = self.random
+        if end := self._end(lambda end: end.may_send and not end.outbox):
+            for _ in range(pick.choice((1, 1, 3))):
+                end.isend(self._message(pick.choices((0, 16, 9000, 70_000, 600_000), (1, 4, 3, 1, 0.5))[0]))
+
+    def irecv(self):
+        if end := self._end(lambda end: end.verdict is None):
+            end.irecv(self.random.choice((None, None, 100, 600_000)))
+
+    def cancel_transfer(self):
+        if end := self._end(lambda end: end.isends or end.irecvs):
+            transfers = self.random.choice([queue for queue in (end.isends, end.irecvs) if queue])
+            index = self.random.randrange(len(transfers))
+            # A caller may take some of the steps before the progress thread gets to them.
+            if self.random.random() < 0.5 and not transfers[index][0].done():
+                with contextlib.suppress(bw.Error):
+                    transfers[index][0].wait(timeout=0)
+            end.cancel(transfers, index)
+
+    def watch(self):
+        if end := self._end():
+            end.watch()
+
     def cancel_send(self):
         if end := self._end(lambda end: end.outbox):
             end.cancel_send()
@@ -261,6 +289,7 @@ class World:
         pick = self.random
         params = {"peer_timeout": self.peer_timeout / SECOND, "secret": self.secret}
         params["window"] = pick.choice((4096, 4096, 20_000, 100_000, 4 << 20))
+        params["read_ahead"] = pick.choice((0, 300_000, AMPLE, AMPLE))
         params["qp_size"], params["tx_burst"] = pick.choice(((4, 2), (16, 5), (64, 50), (500, 50)))
         if pick.random() < 0.2:
             params["mtu"] = pick.choice((256, 700, 1300))
@@ -306,6 +335,9 @@ class World:
             return
         self.note(host.port, "killed")
         host.audit()
+        for end in host.ends:
+            end.collect()
+            end.stop_receiving()
         host.kill()
         for call in host.calls[:]:
             call.withdraw()

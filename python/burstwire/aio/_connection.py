@@ -66,8 +66,20 @@ class Connection:
             if turn:
                 turn.cancel()
 
+    def isend(self, buf: "Buffer") -> _core.Transfer[None]:
+        """Start to send one message, and return its `Transfer`, which moves whether or not it is awaited."""
+        return self._sync.isend(buf)
+
+    def irecv(self) -> _core.Transfer[bytes]:
+        """Start to receive the next message, and return its `Transfer`."""
+        return self._sync.irecv()
+
+    def irecv_into(self, buf: "Buffer") -> _core.Transfer[int]:
+        """Start to receive the next message into a writable buffer, and return its `Transfer`."""
+        return self._sync.irecv_into(buf)
+
     async def flush(self, *, timeout: float | None = None) -> None:
-        """Wait until the peer's library holds everything sent so far."""
+        """Wait until the peer's library holds everything sent or started so far."""
         deadline = deadline_after(timeout)
         await current().finish(self._steps.flushing(), deadline)
 
@@ -148,6 +160,15 @@ class Connection:
             await self.close()
         else:
             self.abort()
+
+    def fileno(self) -> int:
+        """A descriptor that is readable for as long as `recv` would return or raise at once."""
+        return self._sync.fileno()
+
+    @property
+    def closed(self) -> bool:
+        """Whether this end has been closed or aborted, or was inherited through `fork`."""
+        return self._sync.closed
 
     @property
     def transport(self) -> str:

@@ -55,6 +55,10 @@ class Listener:
             return Connection(connection)
         raise Timeout(f"listener on {self.address}: timed out")
 
+    def fileno(self) -> int:
+        """A descriptor that is readable for as long as `accept` would return or raise at once."""
+        return self._sync.fileno()
+
     def _take(self) -> _core.Connection | None:
         try:
             return self._sync.accept(timeout=0)

@@ -37,6 +37,12 @@ def current() -> "Reactor":
     return reactor
 
 
+async def result_of(transfer: _core.Transfer[T]) -> T:
+    """What `await transfer` runs. The task takes none of the transfer's steps, so it is safe to cancel."""
+    await current().until(transfer, transfer.done, math.inf)
+    return transfer.wait()
+
+
 def _wake(future: "asyncio.Future[None]") -> None:
     if not future.done():
         future.set_result(None)
@@ -108,7 +114,10 @@ class Reactor:
             raise
 
     async def until(
-        self, awaited: _core.Flag | _core.Selector, attempt: Callable[[], T | None], deadline: float
+        self,
+        awaited: _core.Flag | _core.Selector | _core.Transfer[Any],
+        attempt: Callable[[], T | None],
+        deadline: float,
     ) -> T | None:
         """The first true result of `attempt`, which is tried whenever `awaited` changes."""
         if self.must_yield():

@@ -36,6 +36,15 @@ class Selector:
         tokens = await current().until(self._native, lambda: self._native.select(0), deadline_after(timeout))
         return [self._members[token] for token in tokens or ()]
 
+    def fileno(self) -> int:
+        """A descriptor that is readable for as long as `select` would return members or raise at once."""
+        return self._native.fileno()
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called, or the selector was inherited through `fork`."""
+        return self._native.closed
+
     async def close(self) -> None:
         """Let go of the members, which stay open."""
         self._native.close()

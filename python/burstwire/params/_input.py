@@ -20,11 +20,21 @@ _VARIABLES: dict[str, tuple[Parameter, _units.Unit | None]] = {
     **{row.variable: (row, None) for row in TABLE},
 }
 # A misspelt option of `Endpoint`, `listen` or `connect` ends up among the parameters.
-_OPTIONS = ("allow_anonymous", "on_request", "private_data", "secret", "service", "timeout", "transport")
+_OPTIONS = (
+    "allow_anonymous",
+    "on_request",
+    "private_data",
+    "secret",
+    "service",
+    "timeout",
+    "transport",
+    "wait",
+)
 _MISPLACED = {
     "on_request": "it belongs to `listen`",
     "private_data": "it belongs to `connect`",
     "service": "it belongs to `listen`; to connect, write host:port/service",
+    "wait": "it belongs to `connect`",
     "timeout": "it belongs to each call that waits, such as `connect`, `accept` or `recv`",
 }
 # What Kubernetes injects for a service called "burstwire" or "burstwire-something".

@@ -102,6 +102,8 @@ TABLE = (
     Parameter("tclass", 0, 0, 255, "count",
               "Traffic class in the global routing header.",
               (OlderName("DAPL_TCLASS"),)),
+    Parameter("read_ahead", 0, GIB, TIB, "bytes",
+              "Bytes of messages longer than `window` that an endpoint takes in unasked. 0 turns that off."),
 )
 # fmt: on
 
@@ -140,6 +142,8 @@ class Limits(NamedTuple):
     rnr_retry: int
     hop_limit: int
     tclass: int
+    # Later parameters come last and have defaults, so that code which builds the tuple keeps working.
+    read_ahead: int = GIB
 
 
 # A pickle names the class by its module, so this must be the public one, which never moves.

@@ -12,20 +12,32 @@ use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
 use crate::blocking::{block, deadline};
 use crate::buffers::{Blank, Export, Fresh, Given, Message, Parts, Plain, Unfilled, View};
+use crate::descriptor::Fileno;
 use crate::errors::{config_error, own, to_exception};
-use crate::operation::{release, to_object};
+use crate::returns::{release, to_object};
+use crate::transfer::Transfer;
+use burstwire_core::selector::Selectable;
+use pyo3::IntoPyObjectExt;
 
 /// How many messages `send_many` writes under one lock.
 const BATCH: usize = 128;
 
 /// What the connection manager knows about a connection.
-#[derive(FromPyObject)]
 pub struct Details {
-    peer: Py<PyString>,
-    transport: Py<PyString>,
+    pub peer: Py<PyString>,
+    pub transport: Py<PyString>,
     private_data: Py<PyBytes>,
-    limits: Py<PyAny>,
+    pub limits: Py<PyAny>,
     passed_over: Py<PyAny>,
+}
+
+impl FromPyObject<'_, '_> for Details {
+    type Error = PyErr;
+
+    fn extract(details: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let (peer, transport, private_data, limits, passed_over) = details.extract()?;
+        Ok(Self { peer, transport, private_data, limits, passed_over })
+    }
 }
 
 /// Reliable, ordered messages to and from one peer. Threads may share it.
@@ -33,12 +45,13 @@ pub struct Details {
 pub struct Connection {
     pub core: Local<Arc<core::Connection>>,
     details: Details,
-    pub subject: String,
+    pub subject: Arc<str>,
+    fileno: Fileno,
 }
 
 impl Connection {
-    pub fn new(py: Python<'_>, core: Arc<core::Connection>, details: Details) -> Self {
-        Self { core: Local::new(core), subject: format!("connection to {}", details.peer.bind(py)), details }
+    pub fn new(core: Arc<core::Connection>, details: Details) -> Self {
+        Self { subject: core.name.clone(), core: Local::new(core), details, fileno: Fileno::new() }
     }
 
     #[inline]
@@ -183,7 +196,10 @@ impl Connection {
 /// A connection that nobody can use any more closes in the background.
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.core.get().ok().and_then(core::Connection::close);
+        if let Ok(core) = self.core.get() {
+            core.close();
+            self.fileno.made().inspect(|descriptor| core.show(descriptor, false));
+        }
     }
 }
 
@@ -220,7 +236,37 @@ impl Connection {
         })
     }
 
-    /// Wait until the peer's library holds everything sent so far.
+    /// Start to send one message, and return its `Transfer` at once. The buffer belongs to that until it is done.
+    fn isend(this: &Bound<'_, Self>, buf: &Bound<'_, PyAny>) -> PyResult<Transfer> {
+        let (py, message) = (this.py(), Message::new(buf)?);
+        if this.get().core(py)?.try_send(&[message.bytes()]) {
+            return Ok(Transfer::finished(this, py.None()));
+        }
+        let buffer = Box::new(message.export()?);
+        Ok(Transfer::running(this, this.get().start(py, |core| core.send(Driver::Progress, buffer))?))
+    }
+
+    /// Start to receive the next message, and return its `Transfer` at once.
+    fn irecv(this: &Bound<'_, Self>) -> PyResult<Transfer> {
+        let py = this.py();
+        Ok(match Self::try_receive(py, this.get().core(py)?, false) {
+            Some(message) => Transfer::finished(this, message.unbind()),
+            None => Transfer::running(this, this.get().start(py, |core| core.receive(Driver::Progress))?),
+        })
+    }
+
+    /// Start to receive the next message into a writable buffer, and return its `Transfer` at once.
+    fn irecv_into(this: &Bound<'_, Self>, buf: &Bound<'_, PyAny>) -> PyResult<Transfer> {
+        let (py, mut view) = (this.py(), View::writable(buf)?);
+        let mut target = Given(view.space(), 0);
+        if this.get().core(py)?.try_receive(&mut target, 1, false) == 1 {
+            return Ok(Transfer::finished(this, target.1.into_py_any(py)?));
+        }
+        let buffer = Box::new(Export::new(view));
+        Ok(Transfer::running(this, this.get().start(py, |core| core.receive_into(Driver::Progress, buffer))?))
+    }
+
+    /// Wait until the peer's library holds everything sent or started so far.
     #[pyo3(signature = (*, timeout = None))]
     fn flush(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         self.call(py, &mut deadline(py, timeout)?, |core| Ok(core.flush())).map(drop)
@@ -289,7 +335,7 @@ impl Connection {
         py.detach(|| core.shutdown()).map_err(|error| self.error(py, &error))
     }
 
-    /// Close, waiting until the peer's library holds what was sent. An exception's `unconfirmed` says how
+    /// Close, waiting until the peer's library holds what was sent or started. An exception's `unconfirmed` says how
     /// many bytes it may lack.
     #[pyo3(signature = (*, timeout = None))]
     fn close(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
@@ -321,6 +367,21 @@ impl Connection {
             self.abort(kind.py());
         }
         self.close(kind.py(), None)
+    }
+
+    /// A descriptor that is readable for as long as `recv` would return or raise at once.
+    fn fileno(&self, py: Python<'_>) -> PyResult<i32> {
+        let core = self.core(py)?;
+        if core.is_closed() {
+            return Err(self.error(py, &Error::CLOSED));
+        }
+        self.fileno.get(py, &self.subject, |descriptor| core.show(descriptor, true))
+    }
+
+    /// Whether this end has been closed or aborted, or was inherited through `fork`.
+    #[getter]
+    fn closed(&self) -> bool {
+        self.core.get().map_or(true, |core| core.is_closed())
     }
 
     /// "shm", "udp" or "verbs".
@@ -362,7 +423,7 @@ impl Connection {
     }
 
     fn __repr__(&self, py: Python<'_>) -> String {
-        let state = if self.core.get().is_ok_and(|core| !core.is_closed()) { "" } else { ", closed" };
+        let state = if self.closed() { ", closed" } else { "" };
         format!(
             "<burstwire.Connection to {} over {}{state}>",
             self.details.peer.bind(py),

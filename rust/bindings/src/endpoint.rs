@@ -19,7 +19,7 @@ use crate::blocking::{block, deadline, nanoseconds};
 use crate::connection::{Connection, Details};
 use crate::device::{Device, Route, os_error};
 use crate::errors::own;
-use crate::operation::release;
+use crate::returns::{log_warnings, release};
 use crate::sim::SimNetwork;
 
 /// The attributes of `Limits` that size an endpoint.
@@ -30,22 +30,13 @@ struct Limits {
     max_inline: usize,
     peer_timeout: f64,
     spin_time: f64,
+    read_ahead: u64,
 }
 
-/// The attributes of a connection's `Limits` that bind its streams.
+/// This and `Details` are read by position. PyO3 lets go of the interpreter when it first reads a field by name,
+/// and a handshake must not.
 #[derive(FromPyObject)]
-struct Agreed {
-    window: u64,
-    max_message_size: u64,
-}
-
-#[derive(FromPyObject)]
-struct Path {
-    route: Route,
-    endpoint_id: u64,
-    initial_mtu: usize,
-    mtu_ladder: Vec<usize>,
-}
+struct Path(Route, u64, usize, Vec<usize>);
 
 #[pyclass(frozen, module = "burstwire._core")]
 pub struct Endpoint {
@@ -116,12 +107,13 @@ impl Endpoint {
             (None, Some((_, port))) => port.device().local_address(),
             (None, None) => return Err(PyOSError::new_err("an endpoint needs a device")),
         };
-        let Limits { qp_size, tx_burst, max_inline, peer_timeout, spin_time } = limits;
+        let Limits { qp_size, tx_burst, max_inline, peer_timeout, spin_time, read_ahead } = limits;
         let config = Config {
             id,
             sizes: QueueSizes { qp_size, tx_burst, max_inline },
             peer_timeout: nanoseconds(peer_timeout),
             spin_time: nanoseconds(spin_time),
+            read_ahead,
             clock: network.map_or(Ok(Clock::Real), |network| {
                 network.network(py).map(|network| network.clock.clone())
             })?,
@@ -174,6 +166,7 @@ impl Endpoint {
             events = core.take_events();
         }
         release(&core.returns);
+        log_warnings(py, &core.returns);
         events.into_iter().map(|event| event_tuple(py, event)).collect()
     }
 
@@ -251,18 +244,17 @@ impl Endpoint {
         self.core(py).map(|core| core.open(id, remote_id, route.0, window))
     }
 
-    fn establish(&self, id: u64, path: Path, details: &Bound<'_, PyAny>) -> PyResult<Connection> {
-        let py = details.py();
-        let Agreed { window, max_message_size } = details.getattr("limits")?.extract()?;
-        let transport: String = details.getattr("transport")?.extract()?;
-        let details: Details = details.extract()?;
-        let Path { route, endpoint_id, initial_mtu, mtu_ladder } = path;
-        let path = PeerPath { route: route.0, endpoint: endpoint_id, initial_mtu, mtu_ladder };
-        let core = self
-            .core(py)?
-            .establish(id, &transport, path, Terms { window, max_message_size })
-            .map_err(os_error)?;
-        Ok(Connection::new(py, core, details))
+    fn establish(&self, py: Python<'_>, id: u64, path: Path, details: Details) -> PyResult<Connection> {
+        let (Path(route, endpoint, initial_mtu, mtu_ladder), limits) = (path, details.limits.bind(py));
+        let path = PeerPath { route: route.0, endpoint, initial_mtu, mtu_ladder };
+        let [window, max_message_size] =
+            ["window", "max_message_size"].map(|name| limits.getattr(name)?.extract());
+        let terms = Terms { window: window?, max_message_size: max_message_size? };
+        let (name, transport) =
+            (format!("connection to {}", details.peer.bind(py)), details.transport.bind(py));
+        let core =
+            self.core(py)?.establish(id, &name, &transport.to_cow()?, path, terms).map_err(os_error)?;
+        Ok(Connection::new(core, details))
     }
 
     fn discard(&self, py: Python<'_>, id: u64) -> PyResult<()> {
@@ -294,6 +286,7 @@ impl Endpoint {
         let core = self.core(py)?;
         py.detach(|| core.stop());
         release(&core.returns);
+        log_warnings(py, &core.returns);
         Ok(())
     }
 

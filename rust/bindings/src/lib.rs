@@ -4,15 +4,18 @@ mod adapter;
 mod blocking;
 mod buffers;
 mod connection;
+mod descriptor;
 mod device;
 mod endpoint;
 mod errors;
 mod operation;
+mod returns;
 mod ring;
 mod selector;
 mod shortcuts;
 mod sim;
 mod stepper;
+mod transfer;
 mod verbs_info;
 
 use pyo3::prelude::*;
@@ -31,6 +34,7 @@ mod _core {
         selector::{Flag, Reactor, Selector},
         sim::SimNetwork,
         stepper::{Stepper, begin_slice, slice_is_spent},
+        transfer::Transfer,
         verbs_info::rdma_survey,
     };
 

@@ -1,40 +1,19 @@
-//! An operation's result as a Python object, and the operations of `burstwire.aio`.
+//! The operations of `burstwire.aio`.
 
 use std::sync::Arc;
 
-use burstwire_core::buffer::{Returns, SendBuffer};
-use burstwire_core::operation::{self as core, Outcome};
+use burstwire_core::buffer::SendBuffer;
+use burstwire_core::operation::{self as core};
 use burstwire_core::sys::fork::Local;
 use burstwire_core::wake::task::{self, Pending, Task};
-use burstwire_core::{Error, PART, Stash, Supply, connection};
-use pyo3::IntoPyObjectExt;
+use burstwire_core::{Error, Supply, connection};
 use pyo3::prelude::*;
 
 use crate::buffers::{Export, Unfilled};
 use crate::connection::Connection;
 use crate::errors::own;
+use crate::returns::{LARGE, release, to_object};
 use crate::selector::Reactor;
-
-/// Longer copies release the interpreter.
-const LARGE: usize = 4 * PART;
-
-/// Drops the buffers that the core has handed back. The thread is attached, and holds no lock.
-#[inline]
-pub fn release(returns: &Returns) {
-    while returns.pop().is_some() {}
-}
-
-pub fn to_object(py: Python<'_>, outcome: Outcome) -> PyResult<Bound<'_, PyAny>> {
-    match outcome {
-        Outcome::Nothing => Ok(py.None().into_bound(py)),
-        Outcome::Size(size) => size.into_bound_py_any(py),
-        Outcome::Message(Stash::Supplied(buffer, _)) => {
-            let object = buffer.into_inner().downcast::<Unfilled>().expect("nothing else is supplied");
-            Ok(object.filled().into_bound(py))
-        }
-        Outcome::Message(Stash::Own(bytes)) => bytes.into_bound_py_any(py),
-    }
-}
 
 /// What `advance` came to.
 #[pyclass(frozen, eq, module = "burstwire._core")]

@@ -11,24 +11,31 @@ use pyo3::prelude::*;
 use crate::blocking::{block, deadline};
 use crate::buffers::Unfilled;
 use crate::connection::Connection;
+use crate::descriptor::Fileno;
 use crate::device::os_error;
 use crate::errors::{own, to_exception};
+use crate::transfer::Transfer;
 
 const SUBJECT: &str = "selector";
 
 /// A listener's readiness.
 #[pyclass(frozen, module = "burstwire._core")]
-pub struct Flag(Local<Arc<core::Flag>>);
+pub struct Flag(Local<Arc<core::Flag>>, Fileno);
 
 #[pymethods]
 impl Flag {
     #[new]
     fn new() -> Self {
-        Self(Local::new(Arc::default()))
+        Self(Local::new(Arc::default()), Fileno::new())
     }
 
     fn set(&self, py: Python<'_>, raised: bool) -> PyResult<()> {
         own(py, &self.0, "listener").map(|flag| flag.set(raised))
+    }
+
+    fn fileno(&self, py: Python<'_>) -> PyResult<i32> {
+        let flag = own(py, &self.0, "listener")?;
+        self.1.get(py, "listener", |descriptor| flag.show(descriptor, true))
     }
 }
 
@@ -39,13 +46,13 @@ enum Member<'py> {
 }
 
 #[pyclass(frozen, module = "burstwire._core")]
-pub struct Selector(Local<Arc<core::Selector>>);
+pub struct Selector(Local<Arc<core::Selector>>, Fileno);
 
 #[pymethods]
 impl Selector {
     #[new]
     fn new() -> Self {
-        Self(Local::new(Arc::default()))
+        Self(Local::new(Arc::default()), Fileno::new())
     }
 
     fn add(&self, py: Python<'_>, token: u64, member: Member<'_>) -> PyResult<()> {
@@ -64,6 +71,17 @@ impl Selector {
         let selector = own(py, &self.0, SUBJECT)?;
         let allocate = &mut |len| Python::try_attach(|py| Some(Unfilled::new(py, len).ok()? as _))?;
         block(py, &mut deadline(py, timeout)?, SUBJECT, |wait| selector.select(wait, allocate))
+    }
+
+    fn fileno(&self, py: Python<'_>) -> PyResult<i32> {
+        let selector = own(py, &self.0, SUBJECT)?;
+        selector.check_open().map_err(|error| to_exception(py, &error, SUBJECT))?;
+        self.1.get(py, SUBJECT, |descriptor| selector.show(descriptor))
+    }
+
+    #[getter]
+    fn closed(&self) -> bool {
+        self.0.get().and_then(|selector| selector.check_open()).is_err()
     }
 
     fn close(&self) {
@@ -103,6 +121,8 @@ impl Reactor {
         let py = awaited.py();
         let awaited: Arc<dyn Watchable> = if let Ok(flag) = awaited.cast::<Flag>() {
             own(py, &flag.get().0, "listener")?.clone()
+        } else if let Ok(transfer) = awaited.cast::<Transfer>() {
+            transfer.get().watchable(py)?.unwrap_or_else(|| Arc::new(core::Flag::default()))
         } else {
             own(py, &awaited.cast::<Selector>()?.get().0, SUBJECT)?.clone()
         };

@@ -17,7 +17,7 @@ use crate::buffers::Export;
 use crate::connection::Connection;
 use crate::device::{Device, os_error};
 use crate::errors::{config_error, own};
-use crate::operation::release;
+use crate::returns::release;
 
 /// A seeded network within this process. Endpoints join it with `transport=network`.
 #[pyclass(frozen, module = "burstwire._core")]

@@ -45,17 +45,23 @@ unsafe impl ReceiveBuffer for Vec<MaybeUninit<u8>> {
     }
 }
 
-/// The buffers that one endpoint has finished with.
+/// What an endpoint hands back to the program: buffers that it has finished with, and warnings for the log.
 pub struct Returns {
     buffers: Mutex<Vec<Box<dyn Any + Send>>>,
     has_any: AtomicBool,
+    warnings: Mutex<Vec<String>>,
     /// Wakes the connection manager, which takes what no caller does.
     manager: Arc<Signal>,
 }
 
 impl Returns {
     pub(crate) fn new(manager: Arc<Signal>) -> Arc<Self> {
-        Arc::new(Self { buffers: Mutex::default(), has_any: false.into(), manager })
+        Arc::new(Self {
+            buffers: Mutex::default(),
+            has_any: false.into(),
+            warnings: Mutex::default(),
+            manager,
+        })
     }
 
     fn push(&self, buffer: Box<dyn Any + Send>) {
@@ -70,6 +76,15 @@ impl Returns {
         let mut buffers = self.has_any.load(Acquire).then(|| lock(&self.buffers))?;
         self.has_any.store(buffers.len() > 1, Release);
         buffers.pop()
+    }
+
+    pub(crate) fn warn(&self, text: String) {
+        lock(&self.warnings).push(text);
+        self.manager.notify();
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut lock(&self.warnings))
     }
 
     /// For whoever may have returned buffers, and will not `pop` them.

@@ -1,12 +1,12 @@
 //! An endpoint as the connection manager drives it: control messages in and out, and connections made to order.
 
-use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use crate::buffer::Returns;
 use crate::connection::{Connection, Terms};
+use crate::progress::Progress;
 use crate::sys::time::{Clock, MILLISECOND};
 use crate::sys::{self, lock};
 use crate::transport::datagram::completion::{QueuePair, QueueSizes};
@@ -19,6 +19,7 @@ use crate::transport::shm::Host;
 use crate::transport::{Link, datagram};
 use crate::wake::signal::Signal;
 use crate::wake::wait::{Deadline, Step, Wait, Waitable};
+use crate::wake::watch::{Poller, Watch};
 use crate::{Error, Result};
 
 /// The peer's half of a handshake runs in Python, so its answer is polled for this many `spin_time`s.
@@ -30,6 +31,7 @@ pub struct Config {
     pub sizes: QueueSizes,
     pub peer_timeout: u64,
     pub spin_time: u64,
+    pub read_ahead: u64,
     /// With a manual clock there is no thread: the owner calls `drive`.
     pub clock: Clock,
 }
@@ -41,8 +43,8 @@ pub struct Endpoint {
     fabric: Mutex<Option<Arc<Fabric>>>,
     pub returns: Arc<Returns>,
     events: Arc<Signal>,
-    thread: Mutex<Option<JoinHandle<()>>>,
-    connections: Mutex<BTreeMap<u64, Weak<Connection>>>,
+    progress: Arc<Progress>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl Endpoint {
@@ -67,18 +69,20 @@ impl Endpoint {
         let engine = Engine::new(config.id, queue_pairs, config.peer_timeout);
         let events = engine.signal.clone();
         let hub = Arc::new(Hub::new(engine, config.clock, config.spin_time)?);
+        let returns = Returns::new(events.clone());
         let endpoint = Arc::new(Self {
+            progress: Progress::new(config.read_ahead, returns.clone(), hub.clock.clone()),
             hub,
             shm,
             fabric: fabric.into(),
-            returns: Returns::new(events.clone()),
+            returns,
             events,
-            thread: Mutex::default(),
-            connections: Mutex::default(),
+            threads: Mutex::default(),
         });
         if matches!(endpoint.hub.clock, Clock::Real) {
-            let hub = endpoint.hub.clone();
-            *lock(&endpoint.thread) = Some(sys::spawn("burstwire-io", move || hub.run())?);
+            let (hub, progress) = (endpoint.hub.clone(), endpoint.progress.clone());
+            lock(&endpoint.threads).push(sys::spawn("burstwire-io", move || hub.run())?);
+            lock(&endpoint.threads).push(sys::spawn("burstwire-xfer", move || progress.run())?);
             endpoint.shm.iter().try_for_each(Host::start)?;
         }
         Ok(endpoint)
@@ -90,8 +94,7 @@ impl Endpoint {
 
     /// The RDMA side of an open connection over verbs.
     pub fn rdma(&self, id: u64) -> Option<Arc<Rdma>> {
-        let connection = lock(&self.connections).get(&id)?.upgrade();
-        connection?.link.rdma().cloned()
+        self.progress.get(id)?.link.rdma().cloned()
     }
 
     pub fn reaches(&self, address: &Address) -> bool {
@@ -127,11 +130,14 @@ impl Endpoint {
         self.events.notify();
     }
 
-    /// Polls once, and returns when that is next needed.
+    /// In virtual time: does one round of the work of each thread, and returns when the next is needed.
     pub fn drive(&self) -> u64 {
+        self.shm.iter().for_each(|host| host.poll());
+        let due = self.progress.round();
         self.hub.change(|engine, now| {
             engine.end_burst();
-            if engine.poll(now) { now } else { engine.deadline(now) }
+            let is_busy = engine.poll(now) || !self.progress.watches.inbox.is_empty();
+            if is_busy { now } else { engine.deadline(now).min(due) }
         })
     }
 
@@ -140,10 +146,11 @@ impl Endpoint {
         self.hub.change(|engine, _| engine.open(id, remote_id, route, window));
     }
 
-    /// Completes an open connection, on the transport of that name.
+    /// Completes an open connection, on that `transport`. Errors and warnings call it `name`.
     pub fn establish(
-        self: &Arc<Self>,
+        &self,
         id: u64,
+        name: &str,
         transport: &str,
         path: PeerPath,
         terms: Terms,
@@ -151,9 +158,10 @@ impl Endpoint {
         let signal = self.hub.inspect(|engine, _| Some(engine.entry(id)?.signal.clone()));
         let signal = signal.ok_or_else(|| io::Error::other("the endpoint is closed"))?;
         let entry = datagram::Link { hub: self.hub.clone(), id, signal };
-        let link = Link::establish(transport, entry, path, self.shm.as_ref(), self.fabric())?;
-        let connection = Arc::new(Connection::new(self.clone(), link, terms));
-        lock(&self.connections).insert(id, Arc::downgrade(&connection));
+        let knock = Watch::new(id, self.progress.watches.inbox.clone());
+        let link = Link::establish(transport, entry, path, knock.clone(), self.shm.as_ref(), self.fabric())?;
+        let connection = Arc::new(Connection::new(name, link, terms, self.progress.clone(), knock));
+        self.progress.add(id, &connection);
         Ok(connection)
     }
 
@@ -170,18 +178,10 @@ impl Endpoint {
         self.hub.change(|engine, _| engine.fail(id, Error::lost("the peer aborted the connection")));
     }
 
-    pub(crate) fn forget(&self, id: u64) {
-        lock(&self.connections).remove(&id);
-    }
-
-    fn live_connections(&self) -> Vec<Arc<Connection>> {
-        lock(&self.connections).values().filter_map(Weak::upgrade).collect()
-    }
-
     /// Starts to close every connection, all at once.
     pub fn close_connections(&self) {
         self.hub.inspect(|engine, _| engine.unreported = (0, None));
-        self.live_connections().iter().for_each(|connection| drop(connection.close()));
+        self.progress.connections().iter().for_each(|connection| drop(connection.close()));
     }
 
     /// Whether `drain` would return at once.
@@ -191,10 +191,13 @@ impl Endpoint {
 
     /// After `close_connections`, waits until the peers' libraries hold what was sent.
     pub fn drain(&self, wait: &mut Wait) -> Result<()> {
-        self.live_connections().iter().for_each(|connection| drop(connection.close()));
+        self.progress.connections().iter().for_each(|connection| drop(connection.close()));
         let waited = wait.until(&Settling(self), || Ok(Step::from_option(self.is_settled().then_some(()))));
         if waited == Err(Error::Interrupted) {
             return waited;
+        }
+        if waited.is_err() {
+            self.abort_connections();
         }
         self.hub.change(|engine, now| {
             engine.remove_finished();
@@ -209,16 +212,19 @@ impl Endpoint {
     }
 
     pub fn abort_connections(&self) {
-        self.live_connections().iter().for_each(|connection| connection.abort());
+        self.progress.connections().iter().for_each(|connection| connection.abort());
     }
 
     /// Aborts what is left, and gives back the port and the threads.
     pub fn stop(&self) {
         self.abort_connections();
         self.hub.stop();
-        if let Some(thread) = lock(&self.thread).take() {
+        self.progress.stop();
+        for thread in std::mem::take(&mut *lock(&self.threads)) {
             thread.join().ok();
         }
+        // The connections are all closed, so this lets go of those that were being watched.
+        self.progress.round();
         if let Some(host) = &self.shm {
             host.close();
         }
@@ -226,7 +232,8 @@ impl Endpoint {
     }
 
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
-        self.hub.inspect(|engine, _| engine.counters())
+        let read_ahead = vec![("read_ahead_bytes", self.progress.budget.claimed())];
+        [self.hub.inspect(|engine, _| engine.counters()), read_ahead].concat()
     }
 }
 

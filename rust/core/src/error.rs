@@ -31,6 +31,7 @@ pub enum Error {
 
 impl Error {
     pub const CLOSED: Self = Self::Invalid("the connection is closed");
+    pub const CANCELLED: Self = Self::Invalid("the transfer was cancelled");
     pub const PEER_CLOSED: Self = Self::BrokenPipe("the peer has closed the connection");
 
     #[cold]

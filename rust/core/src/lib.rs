@@ -2,14 +2,16 @@
 //!
 //! From the bottom up: [`sys`] makes the Linux calls, [`wake`] waits, `record` cuts messages into records,
 //! [`transport`] carries those, and a [`connection`] joins one link to a queue of
-//! [`operation`]s in each direction.
+//! [`operation`]s in each direction. `progress` is the thread that moves what no caller does.
 
+mod budget;
 pub mod buffer;
 pub mod connection;
 mod counters;
 pub mod endpoint;
 pub mod error;
 pub mod operation;
+mod progress;
 mod record;
 pub mod selector;
 pub mod sys;

@@ -86,7 +86,7 @@ def test_a_buffer_is_registered_only_while_its_send_waits(world):
 
 
 def test_a_receive_that_gives_up_keeps_the_message_and_frees_its_buffer(world):
-    near, far = ready_pair(world)
+    near, far = ready_pair(world, read_ahead=0)
     size, before = 9 * MiB, near.stats()
     writing = world.far.start(traffic.send_sizes, far, [size])
     assert near.next_size() == size
@@ -128,7 +128,7 @@ def test_a_selector_fetches_a_long_message_until_it_is_ready(world):
 
 def test_a_sender_that_dies_with_an_offer_open_is_lost(world):
     victim = world.spawn()
-    near, far = support.dial_in(world, victim, window=WINDOW, peer_timeout=world.peer_timeout)
+    near, far = support.dial_in(world, victim, window=WINDOW, read_ahead=0, peer_timeout=world.peer_timeout)
     until_by_rdma(victim, far, world.near, near)
     victim.start(traffic.send_sizes, far, [MiB])
     assert near.next_size() == MiB

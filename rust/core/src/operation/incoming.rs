@@ -5,10 +5,13 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use super::queue::{Queue, Slot};
+use super::read_ahead::ReadAhead;
 use super::{Driver, Outcome};
 use crate::buffer::{Held, ReceiveBuffer};
+use crate::progress::Next;
 use crate::record::{Reader, Receiving, Supply, Target};
 use crate::transport::Receiver;
+use crate::wake::descriptor::Readiness;
 use crate::wake::wait::Step;
 use crate::{Error, Result};
 
@@ -40,11 +43,30 @@ pub struct Incoming {
     pub queue: Queue<Receive>,
     /// A selector has found the queue in its way, and must be told when that is empty.
     pub is_awaited: bool,
+    read_ahead: ReadAhead,
+    /// The progress thread is to look at the connection again once the queue is empty.
+    pub wants_look: bool,
+    /// Counts the steps of selectors that will come back for the next one.
+    pub selects: u64,
+    pub readiness: Readiness,
+    /// The link has been told that the reader found the peer lost.
+    pub has_failed_link: bool,
 }
 
 impl Incoming {
-    pub fn new(receiver: Receiver, reader: Reader) -> Self {
-        Self { receiver, reader, queue: Queue::default(), is_awaited: false }
+    pub fn new(receiver: Receiver, reader: Reader, read_ahead: ReadAhead) -> Self {
+        let (queue, is_awaited, wants_look, selects, readiness, has_failed_link) = Default::default();
+        Self {
+            receiver,
+            reader,
+            queue,
+            is_awaited,
+            read_ahead,
+            wants_look,
+            selects,
+            readiness,
+            has_failed_link,
+        }
     }
 
     #[inline(always)]
@@ -59,11 +81,12 @@ impl Incoming {
     pub fn start(
         &mut self,
         driver: Driver,
+        slot: &Arc<Slot>,
         goal: Goal,
         buffer: Option<Held<dyn ReceiveBuffer>>,
-    ) -> Result<Arc<Slot>> {
+    ) -> Result<()> {
         let receive = Receive { goal, buffer, state: Receiving::default() };
-        self.queue.push(driver, receive, |receive| receive.state.has_begun())
+        self.queue.push(driver, slot, receive, |receive| receive.state.has_begun())
     }
 
     /// Answers `Supply::Needs`.
@@ -115,6 +138,35 @@ impl Incoming {
         self.queue.retire(index, Err(cause));
     }
 
+    /// The progress thread's step. While this end `is_sending`, its program is not about to receive.
+    pub fn advance(&mut self, now: u64, is_sending: bool) -> Next {
+        self.wants_look = self.read_ahead.is_due();
+        if !self.queue.is_empty() {
+            return self.queue.stand_back(now).unwrap_or_else(|| Next::after(&self.step(false)));
+        }
+        if !self.wants_look {
+            return Next::Idle;
+        }
+        if let Some(until) =
+            self.read_ahead.pause(self.reader.messages + self.selects, now).filter(|_| !is_sending)
+        {
+            self.wants_look = false;
+            return Next::At(until);
+        }
+        let next = self.read_ahead.step(&mut self.receiver, &mut self.reader, now);
+        self.wants_look = self.read_ahead.is_due();
+        next
+    }
+
+    pub fn has_knock(&self) -> bool {
+        self.read_ahead.is_due()
+    }
+
+    /// Whether the peer waits for this end to read, and nothing here is reading.
+    pub fn holds_up_peer(&self) -> bool {
+        self.read_ahead.holds_up_peer && self.queue.is_empty()
+    }
+
     /// One step towards a receive that would return or raise at once. It takes the next message in if it must.
     pub fn make_ready(&mut self, may_ask: bool) -> Step<Supply<()>> {
         if !self.queue.is_empty() {
@@ -134,7 +186,7 @@ impl Incoming {
     }
 
     pub fn close(&mut self) {
-        self.reader.end(Error::CLOSED);
+        self.reader.close();
         self.queue.fail_all(&Error::CLOSED);
     }
 }

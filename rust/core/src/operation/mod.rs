@@ -1,12 +1,14 @@
 //! A call in progress. It owns its buffers, and moves in steps that never wait.
 //!
-//! A blocking call and a task of an event loop run the same steps, in the same loop.
+//! A blocking call, a task of an event loop and the progress thread all take the same steps.
 
 pub(crate) mod incoming;
 pub(crate) mod outgoing;
 pub(crate) mod queue;
+pub(crate) mod read_ahead;
 
 use std::cell::RefCell;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use self::queue::Slot;
@@ -16,6 +18,7 @@ use crate::record::{PART, Stash, Supply};
 use crate::sys::lock;
 use crate::wake::task::{Awaitable, Pending, Reactor, Task};
 use crate::wake::wait::{self, Interest, Step, Wait, Waitable};
+use crate::wake::watch::Watchable;
 use crate::{Error, Result};
 
 /// Who takes an operation's steps.
@@ -25,6 +28,8 @@ pub enum Driver {
     Thread,
     /// A task, in its own turns only, so that a cancellation never comes after the operation has taken effect.
     Task,
+    /// The progress thread, and any caller that waits for it. Such an operation is a transfer.
+    Progress,
 }
 
 /// What a call returns.
@@ -41,12 +46,15 @@ pub(crate) enum Kind {
     /// A send that keeps its turn from one message to the next.
     Turn,
     Receive,
-    /// The position in the stream that must be confirmed, once that is known.
-    Flush(Mutex<Option<u64>>),
+    /// It waits for the transfers with numbers `before` this, and then for a `position` in the stream.
+    Flush {
+        before: u64,
+        position: Mutex<Option<u64>>,
+    },
     Close,
 }
 
-/// Dropping it gives the operation up.
+/// Dropping it gives the operation up, unless that is a transfer.
 pub struct Operation {
     connection: Arc<Connection>,
     kind: Kind,
@@ -73,6 +81,39 @@ impl Operation {
         self.take().map(Supply::Ready)
     }
 
+    /// Waits for a transfer, and takes its steps meanwhile. If the wait ends first, the transfer goes on.
+    pub fn attend(&self, wait: &mut Wait) -> Result<Supply<()>> {
+        let waiting = Waiting::new(self);
+        wait.until(&waiting, || Ok(waiting.attempt())).inspect_err(|_| {
+            self.slot.transfer.iter().for_each(|transfer| transfer.is_attended.store(false, Relaxed));
+            self.connection.post();
+        })
+    }
+
+    /// Stops a transfer if it can. Returns whether it has ended without taking effect.
+    pub fn cancel(&self) -> bool {
+        let Self { connection, kind, slot } = self;
+        match kind {
+            _ if slot.is_done() => {}
+            Kind::Send => connection.sending(|side| {
+                if !side.is_committed(slot) {
+                    side.cancel(slot, Error::CANCELLED);
+                }
+            }),
+            _ => self.give_up(Error::CANCELLED),
+        }
+        slot.has_failed() && self.take().is_err()
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.slot.is_done()
+    }
+
+    /// Its signal is notified when the operation is done.
+    pub fn watchable(&self) -> Arc<dyn Watchable> {
+        self.slot.clone()
+    }
+
     /// Runs it for one turn of a task. Once it is ready, `take` has the result.
     pub fn poll(&self, mut task: Task) -> std::result::Result<Supply<()>, Pending> {
         let waiting = Waiting::new(self);
@@ -87,14 +128,21 @@ impl Operation {
     /// `Err` is the slot to wait on while other operations have the turn.
     fn step_in_turn(&self) -> std::result::Result<Step<Supply<()>>, Arc<Slot>> {
         let Self { connection, kind, slot } = self;
+        slot.transfer.iter().for_each(|transfer| transfer.is_attended.store(true, Relaxed));
         let step = match kind {
             _ if slot.is_done() => None,
             Kind::Send | Kind::Turn => {
                 connection.sending(|side| side.queue.is_head(slot).then(|| side.step().map(Supply::Ready)))
             }
             Kind::Receive => connection.receiving(|side| side.queue.is_head(slot).then(|| side.step(true))),
-            Kind::Flush(position) => Some(self.conclude(connection.confirm(&mut lock(position)))),
-            Kind::Close => Some(self.conclude(Ok(Step::from_option(connection.is_settled().then_some(()))))),
+            Kind::Flush { before, position } => {
+                connection.last_transfer(*before).filter(|_| !connection.is_closed()).map_or(Ok(()), Err)?;
+                Some(self.conclude(connection.confirm(&mut lock(position))))
+            }
+            Kind::Close => {
+                connection.last_transfer(u64::MAX).map_or(Ok(()), Err)?;
+                Some(self.conclude(Ok(Step::from_option(connection.link.entry().is_settled().then_some(())))))
+            }
         };
         step.or_else(|| slot.is_done().then_some(Step::Done(Supply::Ready(())))).ok_or_else(|| slot.clone())
     }
@@ -107,7 +155,7 @@ impl Operation {
         };
         let result = match self.kind {
             Kind::Close => self.connection.finish_close(waited),
-            _ => waited.map_err(|error| self.connection.flush_error(error)),
+            _ => waited.map_err(|error| self.connection.with_unconfirmed(error)),
         };
         self.slot.finish(result.map(|()| Outcome::Nothing));
         Step::Done(Supply::Ready(()))
@@ -144,19 +192,26 @@ impl Operation {
             _ if slot.is_done() && !matches!(kind, Kind::Turn) => {}
             Kind::Send | Kind::Turn => connection.sending(|side| side.cancel(slot, cause)),
             Kind::Receive => connection.receiving(|side| side.cancel(slot, cause)),
-            Kind::Flush(_) | Kind::Close => drop(self.conclude(Err(cause))),
+            Kind::Flush { .. } | Kind::Close => drop(self.conclude(Err(cause))),
         }
     }
 
     /// The result of an operation that is done. A message is given only once.
     pub fn take(&self) -> Result<Outcome> {
-        self.slot.take()
+        self.slot.take().inspect_err(|_| {
+            let unseen = self.slot.transfer.as_ref().filter(|transfer| !transfer.is_seen.swap(true, Relaxed));
+            if let Some(len) = unseen.and_then(|transfer| transfer.len) {
+                self.connection.sending(|side| side.seen(len));
+            }
+        })
     }
 }
 
 impl Drop for Operation {
     fn drop(&mut self) {
-        self.give_up(Error::Interrupted);
+        if self.slot.transfer.is_none() {
+            self.give_up(Error::Interrupted);
+        }
     }
 }
 

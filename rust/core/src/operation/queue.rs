@@ -2,14 +2,20 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
 use super::{Driver, Outcome};
+use crate::buffer::Returns;
+use crate::progress::Next;
+use crate::sys::time::MILLISECOND;
 use crate::sys::{lock, thread_id};
 use crate::wake::signal::Signal;
 use crate::wake::watch::Watchable;
 use crate::{Error, Result};
+
+/// The progress thread leaves a transfer to a caller for this long after it has seen that caller take a step.
+const STAND_BACK: u64 = 2 * MILLISECOND;
 
 /// Where an operation's result meets whoever started it.
 #[derive(Default)]
@@ -18,9 +24,44 @@ pub struct Slot {
     is_done: AtomicBool,
     /// Notified when the operation gets its turn, and when it is done.
     pub signal: Signal,
+    pub transfer: Option<Box<Transfer>>,
+}
+
+/// What only the slot of a transfer has.
+pub struct Transfer {
+    /// A caller has taken a step since the progress thread last looked.
+    pub is_attended: AtomicBool,
+    /// The program has learnt how the transfer ended. A failure that it has not learnt of is logged.
+    pub is_seen: AtomicBool,
+    /// The length of the message, for a send.
+    pub len: Option<u64>,
+    pub connection: Arc<str>,
+    pub returns: Arc<Returns>,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if let Some(transfer) = self.transfer.as_ref().filter(|transfer| !transfer.is_seen.load(Relaxed))
+            && let Some(Err(error)) = &*lock(&self.result)
+        {
+            let what = transfer.len.map_or("a receive".into(), |len| format!("a send of {len} bytes"));
+            transfer
+                .returns
+                .warn(format!("{}: {what} failed, and nobody waited for it: {error}", transfer.connection));
+        }
+    }
 }
 
 impl Slot {
+    pub fn new(transfer: Option<Transfer>) -> Arc<Self> {
+        let (result, is_done, signal) = Default::default();
+        Arc::new(Self { result, is_done, signal, transfer: transfer.map(Box::new) })
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(*lock(&self.result), Some(Err(_)))
+    }
+
     pub fn is_done(&self) -> bool {
         self.is_done.load(Acquire)
     }
@@ -62,18 +103,39 @@ pub struct Entry<W> {
     pub slot: Arc<Slot>,
     /// The thread that is blocked in it, if one is.
     thread: Option<usize>,
+    /// Counts the operations of the direction as they start.
+    number: u64,
     pub work: W,
+}
+
+impl<W> Entry<W> {
+    pub fn is_transfer(&self) -> bool {
+        self.slot.transfer.is_some()
+    }
+}
+
+/// Whom the changes to a queue concern.
+#[derive(Default)]
+pub struct News {
+    /// A transfer has got its turn, so the progress thread has work.
+    pub has_work: bool,
+    /// A transfer has ended, for which a caller or the progress thread may be waiting on the link.
+    pub has_ended: bool,
+    /// The last operation has left.
+    pub has_emptied: bool,
 }
 
 pub struct Queue<W> {
     entries: VecDeque<Entry<W>>,
     /// The entries' threads again, because there may be far more entries than threads.
     threads: Vec<usize>,
+    next_number: u64,
+    pub news: News,
 }
 
 impl<W> Default for Queue<W> {
     fn default() -> Self {
-        Self { entries: VecDeque::new(), threads: Vec::new() }
+        Self { entries: VecDeque::new(), threads: Vec::new(), next_number: 0, news: News::default() }
     }
 }
 
@@ -93,7 +155,13 @@ impl<W> Queue<W> {
 
     /// Adds an operation at the back. But a signal handler runs inside its thread's blocked call, which cannot
     /// move until the handler returns. So the handler's calls go ahead of that one, or fail if it is half-way.
-    pub fn push(&mut self, driver: Driver, work: W, has_begun: fn(&W) -> bool) -> Result<Arc<Slot>> {
+    pub fn push(
+        &mut self,
+        driver: Driver,
+        slot: &Arc<Slot>,
+        work: W,
+        has_begun: fn(&W) -> bool,
+    ) -> Result<()> {
         let (thread, mut place) = (thread_id(), self.entries.len());
         if self.threads.contains(&thread) {
             place = self.entries.iter().position(|entry| entry.thread == Some(thread)).unwrap_or(place);
@@ -103,10 +171,34 @@ impl<W> Queue<W> {
                 ));
             }
         }
-        let (slot, thread) = (Arc::<Slot>::default(), (driver == Driver::Thread).then_some(thread));
+        let thread = (driver == Driver::Thread).then_some(thread);
         self.threads.extend(thread);
-        self.entries.insert(place, Entry { slot: slot.clone(), thread, work });
-        Ok(slot)
+        self.entries.insert(place, Entry { slot: slot.clone(), thread, number: self.next_number, work });
+        self.next_number += 1;
+        self.news.has_work |= place == 0 && driver == Driver::Progress;
+        Ok(())
+    }
+
+    pub fn next_number(&self) -> u64 {
+        self.next_number
+    }
+
+    pub fn entries(&self) -> impl DoubleEndedIterator<Item = &Entry<W>> + ExactSizeIterator {
+        self.entries.iter()
+    }
+
+    pub fn last_transfer(&self, before: u64) -> Option<Arc<Slot>> {
+        self.entries()
+            .rfind(|entry| entry.is_transfer() && entry.number < before)
+            .map(|entry| entry.slot.clone())
+    }
+
+    /// `None` if the progress thread should take the head's next step, and otherwise when it is needed.
+    pub fn stand_back(&self, now: u64) -> Option<Next> {
+        match self.entries.front().and_then(|head| head.slot.transfer.as_ref()) {
+            Some(transfer) => transfer.is_attended.swap(false, Relaxed).then_some(Next::At(now + STAND_BACK)),
+            None => Some(Next::Idle),
+        }
     }
 
     pub fn position(&self, slot: &Arc<Slot>) -> Option<usize> {
@@ -120,14 +212,17 @@ impl<W> Queue<W> {
 
     /// Takes an operation out, and gives the turn to the next. Its buffers go back before its result shows.
     pub fn retire(&mut self, index: usize, result: Result<Outcome>) {
-        let Some(Entry { slot, thread, work }) = self.entries.remove(index) else { return };
+        let Some(Entry { slot, thread, work, .. }) = self.entries.remove(index) else { return };
         drop(work);
         if let Some(place) = self.threads.iter().position(|&other| Some(other) == thread) {
             self.threads.swap_remove(place);
         }
         slot.finish(result);
+        self.news.has_emptied |= self.entries.is_empty();
+        self.news.has_ended |= index == 0 && slot.transfer.is_some();
         if let Some(head) = self.entries.front().filter(|_| index == 0) {
             head.slot.signal.notify();
+            self.news.has_work |= head.is_transfer();
         }
     }
 

@@ -131,6 +131,8 @@ pub trait Sink {
 
 /// The reading end of a stream.
 pub trait Source {
+    /// The place in the stream of the first record.
+    fn position(&self) -> u64;
     /// The header `skip` bytes ahead, if it has arrived.
     fn header(&self, skip: u64) -> Option<u64>;
     /// Whether the bytes up to `end` ahead have arrived, given that the header of the last record has.

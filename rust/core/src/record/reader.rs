@@ -1,12 +1,15 @@
 //! Putting messages together again. Every record is checked, because the peer may write anything.
 #![allow(unsafe_code)]
 
+mod ahead;
 mod fetching;
 mod receiving;
 
+use self::ahead::Taken;
 use self::fetching::Offers;
 pub use self::receiving::{Receiving, Supply};
 use super::{Geometry, HEADER, Record, STEP, Source, Stash, Target};
+use crate::budget::Claim;
 use crate::wake::wait::{Step, done};
 use crate::{Error, Result};
 
@@ -21,6 +24,8 @@ struct Partial {
     /// The message is finished in the stash before a receive takes it. That is so once a receive has given up on
     /// it, so that short timeouts do not copy it back and forth, and once an RDMA read has been aimed there.
     stays_in_stash: bool,
+    /// Its share of `read_ahead`, if it is being read ahead.
+    claim: Option<Claim>,
 }
 
 impl Partial {
@@ -32,26 +37,50 @@ impl Partial {
 pub struct Reader {
     geometry: Geometry,
     max_message: u64,
+    /// A stash for a message of up to this size is reserved in one piece.
+    read_ahead: u64,
     /// The state of RDMA offers; `None` unless the connection is on verbs. An RDMA read may be writing to the
     /// stash, so this field is dropped first.
     offers: Option<Box<Offers>>,
     partial: Option<Partial>,
-    /// What every later call raises.
+    taken: Option<Box<Taken>>,
+    /// The claim for a long message that has not begun, and the place of its `Begin`.
+    claim: Option<(u64, Claim)>,
+    /// The stream has no long message to read ahead before this place.
+    scanned: u64,
+    /// What every call raises once the messages that were taken are gone.
     ended: Option<Error>,
     pub messages: u64,
     pub bytes: u64,
 }
 
 impl Reader {
-    pub fn new(geometry: Geometry, max_message: u64) -> Self {
-        Self { geometry, max_message, offers: None, partial: None, ended: None, messages: 0, bytes: 0 }
+    pub fn new(geometry: Geometry, max_message: u64, read_ahead: u64) -> Self {
+        let (offers, partial, taken, claim, scanned, ended, messages, bytes) = Default::default();
+        Self {
+            geometry,
+            max_message,
+            read_ahead,
+            offers,
+            partial,
+            taken,
+            claim,
+            scanned,
+            ended,
+            messages,
+            bytes,
+        }
+    }
+
+    pub fn capacity(&self) -> u64 {
+        self.geometry.capacity
     }
 
     /// Takes up to `limit` short messages, while nothing at all stands in their way. Returns how many.
     #[inline(always)]
     pub fn try_read(&mut self, source: &mut impl Source, target: &mut impl Target, limit: usize) -> usize {
-        if self.partial.is_some() || self.ended.is_some() {
-            return 0;
+        if self.partial.is_some() || self.ended.is_some() || self.taken.is_some() {
+            return self.try_read_taken(target, limit);
         }
         let mut count = 0;
         while count < limit
@@ -80,7 +109,13 @@ impl Reader {
 
     pub fn end(&mut self, reason: Error) {
         self.offers = None;
-        (self.ended, self.partial) = (Some(reason), None);
+        (self.ended, self.partial, self.claim) = (Some(reason), None, None);
+    }
+
+    /// Ends the stream for the program's own close, which drops what has not been received.
+    pub fn close(&mut self) {
+        self.end(Error::CLOSED);
+        self.taken = None;
     }
 
     pub fn ended(&self) -> Option<&Error> {
@@ -136,7 +171,11 @@ impl Reader {
 
     /// The size of the next message. Those that are known to be withdrawn are passed over.
     pub fn next_size(&mut self, source: &mut dyn Source) -> Result<Step<usize>> {
-        // A few of them must not make a call with no time to wait miss the message behind. But a faulty peer
+        self.taken_len().map_or_else(|| self.next_size_in_stream(source), |len| Ok(Step::Done(len)))
+    }
+
+    fn next_size_in_stream(&mut self, source: &mut dyn Source) -> Result<Step<usize>> {
+        // A few withdrawn messages must not make a call with no time to wait miss the message behind. But a faulty peer
         // can fill a ring with them, which never ends, so beyond that they count towards the deadline.
         let mut passed = 0;
         while passed < PASS_OVER {
@@ -157,11 +196,17 @@ impl Reader {
                 None => return Ok(Step::Blocked),
                 Some(Record::Whole(len)) if len as u64 <= self.max_message => return Ok(Step::Done(len)),
                 Some(record @ Record::Begin(total)) if total <= self.max_message => {
+                    let claim =
+                        self.claim.take_if(|(start, _)| *start <= source.position()).map(|(_, claim)| claim);
                     source.advance(record);
                     let stays_in_stash = total > self.geometry.window
                         && self.offers.as_mut().is_some_and(|offers| offers.takes_stash());
-                    self.partial =
-                        Some(Partial { total: total as usize, stash: Stash::default(), stays_in_stash });
+                    self.partial = Some(Partial {
+                        total: total as usize,
+                        stash: Stash::default(),
+                        stays_in_stash,
+                        claim,
+                    });
                     (total as usize, total as usize)
                 }
                 Some(Record::End) => return self.fail(Error::Ended),
@@ -193,7 +238,9 @@ impl Reader {
     /// `may_ask`, it first asks for a buffer to be that stash.
     pub fn make_ready(&mut self, source: &mut dyn Source, may_ask: bool) -> Result<Step<Supply<()>>> {
         let total = done!(self.next_size(source)?);
-        let Some(partial) = &self.partial else { return Ok(Step::Done(Supply::Ready(()))) };
+        let Some(partial) = self.partial.as_ref().filter(|_| self.taken.is_none()) else {
+            return Ok(Step::Done(Supply::Ready(())));
+        };
         let in_window = total as u64 <= self.geometry.window;
         match self.look_ahead(source, 0, partial.missing()) {
             (_, Some(true)) => Ok(Step::Done(Supply::Ready(()))),
@@ -213,6 +260,9 @@ impl Reader {
         {
             match (record, &mut self.partial) {
                 (Record::Part(len), Some(Partial { stash, total, .. })) => {
+                    if *total as u64 <= self.read_ahead {
+                        stash.reserve(*total);
+                    }
                     source.read(stash.spare(len, *total)?);
                     // SAFETY: `read` has just written these bytes.
                     unsafe { stash.extend(len) };

@@ -42,8 +42,18 @@ impl Stash {
         }
     }
 
-    /// Room for the next `len` bytes of a message of `total`. Memory doubles as bytes arrive, so that it
-    /// follows what a peer has sent and not what it has announced.
+    /// Reserves addresses for a whole message, if it can, so that the stash never has to move.
+    pub(super) fn reserve(&mut self, total: usize) {
+        if let Self::Own(bytes) = self
+            && bytes.capacity() == 0
+            && bytes.try_reserve_exact(total).is_ok()
+        {
+            prefer_huge_pages(bytes.spare_capacity_mut());
+        }
+    }
+
+    /// Room for the next `len` bytes of a message of `total`. Unless it is reserved, memory doubles as bytes
+    /// arrive, so that it follows what a peer has sent and not what it has announced.
     pub(super) fn spare(&mut self, len: usize, total: usize) -> Result<&mut [MaybeUninit<u8>]> {
         match self {
             Self::Own(bytes) => {

@@ -5,6 +5,9 @@ use crate::buffer::SendBuffer;
 use crate::wake::wait::Step;
 use crate::{Error, Result};
 
+/// The most that a message writes without asking for room: its `Begin`, an offer with its mark, and its `Abort`.
+const UNASKED: u64 = 8 * HEADER;
+
 /// How far one message has got. Dropping it half-way needs `Writer::withdraw`.
 #[derive(Default)]
 pub struct Sending {
@@ -27,6 +30,10 @@ impl Sending {
     /// What is left of the part that comes next.
     fn rest<'a>(&self, buffer: &'a dyn SendBuffer) -> &'a [u8] {
         &buffer.part(self.index).expect("the parts add up to the total")[self.offset..]
+    }
+
+    pub(crate) fn total(&self) -> u64 {
+        self.total as u64
     }
 
     pub(crate) fn has_begun(&self) -> bool {
@@ -148,12 +155,13 @@ impl Writer {
         while message.sent - before < STEP {
             let len = PART.min(message.total - message.sent).min(STEP - (message.sent - before));
             let record = if len == message.total { Record::Whole(len) } else { Record::Part(len) };
-            if !in_window && !Self::fits(sink, 0, record.size(), self.geometry.run_ahead)? {
-                break;
-            }
             if !message.begun && len < message.total {
                 sink.commit(Record::Begin(total));
                 (message.begun, self.is_half_way) = (true, true);
+            }
+            // The `Begin` has gone even so, which tells the reader what it could read ahead.
+            if !in_window && !Self::fits(sink, 0, record.size(), self.geometry.run_ahead)? {
+                break;
             }
             message.gather(sink, buffer, len);
             sink.commit(record);
@@ -174,17 +182,15 @@ impl Writer {
     #[inline(always)]
     fn admits(&mut self, sink: &mut dyn Sink, message: &Sending) -> Result<bool> {
         self.ended.clone().map_or_else(|| sink.check(), Err)?;
-        let total = message.total as u64;
-        if total > self.max_message {
-            return Err(Error::TooLarge { size: total, limit: self.max_message });
-        }
+        self.check_size(message)?;
+        let total = message.total();
         let charge = if total <= self.geometry.window { total } else { 0 };
         Ok(message.begun || self.fits_window(sink, charge)?)
     }
 
     /// Starts a message that is longer than the window, and sends none of its bytes.
     pub fn begin(&mut self, sink: &mut dyn Sink, message: &mut Sending) -> Result<Step<()>> {
-        if !self.admits(sink, message)? || !Self::fits(sink, 0, HEADER, self.geometry.run_ahead)? {
+        if !self.admits(sink, message)? {
             return Ok(Step::Blocked);
         }
         sink.commit(Record::Begin(message.total as u64));
@@ -214,8 +220,9 @@ impl Writer {
         Ok(Some(taken))
     }
 
-    pub fn ended(&self) -> Option<Error> {
-        self.ended.clone()
+    pub fn check_size(&self, message: &Sending) -> Result<()> {
+        let (size, limit) = (message.total(), self.max_message);
+        if size > limit { Err(Error::TooLarge { size, limit }) } else { Ok(()) }
     }
 
     pub fn is_half_way(&self) -> bool {
@@ -230,7 +237,10 @@ impl Writer {
     pub fn withdraw(&mut self, sink: &mut dyn Sink) {
         if std::mem::take(&mut self.is_half_way) && sink.check().is_ok() {
             sink.commit(Record::Abort);
-            self.floor = sink.written();
+            // Only what the room for running ahead covers is free. The rest counts against the window until read.
+            if matches!(Self::fits(sink, 0, 0, self.geometry.run_ahead + UNASKED), Ok(true)) {
+                self.floor = sink.written();
+            }
         }
     }
 

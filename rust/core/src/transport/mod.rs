@@ -20,6 +20,7 @@ use self::rdma::{Lender, Rdma};
 use self::shm::{Consumer, Host, Producer, Segment, State};
 use crate::buffer::SendBuffer;
 use crate::record::{Geometry, Reader, Receiving, Sending, Sink, Source, Target, Writer};
+use crate::wake::signal::Observer;
 use crate::wake::wait::{Interest, Step};
 use crate::wake::watch::Poller;
 use crate::{Error, Result};
@@ -32,18 +33,20 @@ pub(crate) enum Link {
 }
 
 impl Link {
-    /// Completes an open entry as a link of the transport that the handshake has named.
+    /// Completes an open entry as a link of the transport that the handshake has named. From then on,
+    /// `knock` hears when the peer may be waiting for the program to read.
     pub fn establish(
         transport: &str,
         entry: datagram::Link,
         path: PeerPath,
+        knock: Arc<dyn Observer>,
         host: Option<&Arc<Host>>,
         fabric: Option<Arc<Fabric>>,
     ) -> io::Result<Self> {
         let (id, signal) = (entry.id, entry.signal.clone());
         host.iter().filter(|_| transport != "shm").for_each(|host| host.discard(id));
         let link = match (transport, host, fabric, path.route) {
-            ("shm", Some(host), ..) => Self::Shm(entry, host.clone(), host.take(id, signal)?),
+            ("shm", Some(host), ..) => Self::Shm(entry, host.clone(), host.take(id, signal, knock.clone())?),
             ("udp" | "sim", ..) => Self::Datagram(entry),
             ("verbs", _, Some(fabric), Address::Ib(peer)) => {
                 Self::Rdma(entry, Rdma::new(fabric, peer, signal))
@@ -52,6 +55,7 @@ impl Link {
         };
         let monitored = link.segment().map(|segment| segment.clone() as _);
         link.entry().hub.change(|engine, now| engine.establish(id, path, monitored, now));
+        link.entry().set_knock(knock);
         Ok(link)
     }
 
@@ -69,9 +73,14 @@ impl Link {
         if let Self::Rdma(_, rdma) = self { Some(rdma) } else { None }
     }
 
-    pub fn halves(&self, window: u64, max_message: u64) -> ((Sender, Writer), (Receiver, Reader)) {
+    pub fn halves(
+        &self,
+        window: u64,
+        max_message: u64,
+        read_ahead: u64,
+    ) -> ((Sender, Writer), (Receiver, Reader)) {
         let geometry = self.segment().map_or_else(|| Geometry::datagram(window), |segment| segment.geometry);
-        let mut reader = Reader::new(geometry, max_message);
+        let mut reader = Reader::new(geometry, max_message, read_ahead);
         let (sender, receiver) = match self {
             Self::Shm(.., segment) => {
                 (Sender::Shm(Producer::new(segment.clone())), Receiver::Shm(Consumer::new(segment.clone())))
@@ -129,11 +138,16 @@ impl Link {
         self.entry().signal.notify();
     }
 
+    /// Tells the peer that nothing more is read, while the outgoing stream goes on.
+    pub fn stop_reading(&self) {
+        self.segment()
+            .map_or_else(|| self.entry().stop_reading(), |segment| segment.set_state(State::Closed));
+    }
+
     /// Ends the outgoing stream, and tells the peer that nothing more is read.
     pub fn close(&self, sender: &mut Sender, writer: &mut Writer) {
         // The state goes first, so that a peer that has read the end cannot then send unawares.
         self.segment().inspect(|segment| segment.set_state(State::Closed));
-        sender.revoke();
         match sender {
             Sender::Shm(ring) => {
                 ring.writing(|ring| writer.end(ring, Error::CLOSED));
@@ -145,10 +159,8 @@ impl Link {
         }
     }
 
-    pub fn abort(&self, sender: &mut Sender, writer: &mut Writer) {
+    pub fn abort(&self) {
         self.segment().inspect(|segment| segment.set_state(State::Aborted));
-        sender.revoke();
-        writer.discard();
         self.entry().abort();
     }
 
@@ -279,6 +291,14 @@ impl Receiver {
         match self {
             Self::Shm(ring) => action(ring),
             Self::Datagram(link) | Self::Rdma(link, _) => link.read(|source| action(source))?,
+        }
+    }
+
+    /// Whether the peer may be waiting for this side to read.
+    pub fn is_backlogged(&self) -> bool {
+        match self {
+            Self::Shm(ring) => ring.is_backlogged(),
+            Self::Datagram(link) | Self::Rdma(link, _) => link.is_backlogged(),
         }
     }
 

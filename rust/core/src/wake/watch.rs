@@ -68,9 +68,14 @@ impl Watch {
         Arc::new(Self { token, posted: AtomicBool::default(), inbox })
     }
 
-    /// Makes the next change post the token again. The caller then looks at what it watches.
-    pub fn reset(&self) {
-        self.posted.swap(false, SeqCst);
+    pub fn is_posted(&self) -> bool {
+        self.posted.load(SeqCst)
+    }
+
+    /// Makes the next change post the token again, and returns whether there has been one. The caller then
+    /// looks at what it watches.
+    pub fn reset(&self) -> bool {
+        self.posted.swap(false, SeqCst)
     }
 }
 
@@ -174,6 +179,16 @@ impl<T: Watchable + ?Sized> WatchSet<T> {
         let Member { subject, watch, .. } = state.members.get(&token)?;
         watch.reset();
         Some((subject.clone(), watch.clone()))
+    }
+
+    /// After a look at a subject: watches it if it is given, and posts its token again if it `has_more` to do.
+    pub fn follow_up(&self, token: u64, subject: Option<&Arc<T>>, has_more: bool) {
+        match subject {
+            // A change that came before the watch did has gone unheard, so a new watch takes another look.
+            Some(subject) if self.insert(token, subject) || has_more => self.inbox.post(token),
+            Some(_) => {}
+            None => drop(self.remove(token)),
+        }
     }
 
     pub fn pollers(&self) -> Pollers {

@@ -22,6 +22,7 @@ use super::input::Input;
 
 /// The limit is far above the memory that a run may use, so an announced size must commit none.
 pub const TERMS: Terms = Terms { window: 4096, max_message_size: 1 << 34 };
+const READ_AHEAD: u64 = 1 << 20;
 pub const PEER_TIMEOUT: u64 = SECOND;
 /// The longest message that a program here sends, or has a buffer for.
 const LONGEST: usize = 3 * PART;
@@ -50,7 +51,7 @@ impl Node {
         let transport = if self.endpoint.shm.is_some() { "shm" } else { "sim" };
         let mtu_ladder = vec![1472, 1024, 512];
         let path = PeerPath { route: peer.address, endpoint: peer.id, initial_mtu: 1024, mtu_ladder };
-        let connection = self.endpoint.establish(id, transport, path, TERMS).unwrap();
+        let connection = self.endpoint.establish(id, "connection", transport, path, TERMS).unwrap();
         End { connection, sent: Vec::new(), received: 0, failure: None }
     }
 }
@@ -75,7 +76,8 @@ impl World {
         let device = self.network.bind(self.nodes.len() as u16 + 1).unwrap();
         let sizes = QueueSizes { qp_size: 16, tx_burst: 4, max_inline: 0 };
         let clock = self.network.clock.clone();
-        let config = Config { id, sizes, peer_timeout: PEER_TIMEOUT, spin_time: 0, clock };
+        let config =
+            Config { id, sizes, peer_timeout: PEER_TIMEOUT, spin_time: 0, read_ahead: READ_AHEAD, clock };
         let address = device.local_address();
         let endpoint = Endpoint::start(vec![Box::new(device)], shm, config).unwrap();
         self.nodes.push(Node { endpoint, address, id });

@@ -14,7 +14,8 @@ use crate::{Error, Result};
 pub struct Receiving {
     /// The buffer holds the message from the end of the stash up to here.
     pub(super) filled: usize,
-    /// How much of the stash has been copied to the buffer. That comes last, so that the sender goes on meanwhile.
+    /// How much of the stash has been copied to the buffer. All but its first piece comes after the rest of the
+    /// message, so that the sender goes on meanwhile.
     copied: usize,
     pub(super) has_begun: bool,
 }
@@ -26,6 +27,7 @@ impl Receiving {
 }
 
 /// What a step that is done has come to.
+#[derive(PartialEq)]
 pub enum Supply<T> {
     Ready(T),
     /// It wants a buffer of this size from the caller, who alone can make one.
@@ -65,6 +67,10 @@ impl Reader {
         to: &mut [MaybeUninit<u8>],
     ) -> Result<Step<usize>> {
         match &self.partial {
+            _ if self.taken.is_some() => {
+                self.pop_taken(to);
+                Ok(Step::Done(to.len()))
+            }
             None => {
                 source.read(to);
                 source.advance(Record::Whole(to.len()));
@@ -74,9 +80,19 @@ impl Reader {
             Some(partial) if partial.stays_in_stash && partial.missing() > 0 => self.absorb(source),
             Some(partial) => {
                 *state = Receiving { filled: partial.stash.filled(), copied: 0, has_begun: true };
+                self.copy_stash(state, to);
                 self.fill(source, state, to)
             }
         }
+    }
+
+    /// Copies the next piece of the stash to the buffer, and returns whether that was the last.
+    fn copy_stash(&mut self, state: &mut Receiving, to: &mut [MaybeUninit<u8>]) -> bool {
+        let stashed = self.partial().stash.bytes();
+        let piece = state.copied..stashed.len().min(state.copied + 4 * STEP);
+        state.copied = piece.end;
+        copy(&stashed[piece.clone()], &mut to[piece]);
+        state.copied == stashed.len()
     }
 
     fn fill(
@@ -107,11 +123,7 @@ impl Reader {
                 Step::Moved(state.filled - before)
             });
         }
-        let stashed = self.partial().stash.bytes();
-        let piece = state.copied..stashed.len().min(state.copied + 4 * STEP);
-        state.copied = piece.end;
-        copy(&stashed[piece.clone()], &mut to[piece]);
-        if state.copied < stashed.len() {
+        if !self.copy_stash(state, to) {
             // No deadline applies, or a short one could keep a message that has arrived from ever being read.
             return Ok(Step::Moved(0));
         }
@@ -142,7 +154,7 @@ impl Reader {
                 }
                 Stash::Own(_) => true,
             };
-            if self.partial.as_ref().is_some_and(stays) {
+            if self.taken.is_none() && self.partial.as_ref().is_some_and(stays) {
                 return self.take_stash(source, may_ask);
             }
             match blank {
@@ -174,7 +186,8 @@ impl Reader {
 
     /// Makes `blank` the stash of the message that has begun, if it is of that size and comes in time.
     pub fn supply(&mut self, blank: &mut Option<Held<dyn ReceiveBuffer>>) {
-        if let Some(partial) = self.partial.as_mut().filter(|partial| partial.stash.is_unused())
+        if let Some(partial) =
+            self.partial.as_mut().filter(|partial| partial.stash.is_unused() && self.taken.is_none())
             && let Some(buffer) = blank.take_if(|buffer| buffer.space().len() == partial.total)
         {
             partial.stash = Stash::Supplied(buffer, 0);

@@ -40,8 +40,8 @@ struct State {
 }
 
 struct Alarm {
-    epoll: std::sync::Arc<Epoll>,
-    timer: Timer,
+    /// What the thread sleeps on. The tests have none, and look at `at` and the lease themselves.
+    descriptors: Option<(std::sync::Arc<Epoll>, Timer)>,
     at: u64,
     /// It has been set to end the thread, which a caller that is still polling must not undo.
     is_final: bool,
@@ -50,7 +50,7 @@ struct Alarm {
 impl Alarm {
     fn set(&mut self, at: u64) {
         if !self.is_final && std::mem::replace(&mut self.at, at) != at {
-            self.timer.set(at);
+            self.descriptors.iter().for_each(|(_, timer)| timer.set(at));
         }
     }
 }
@@ -61,7 +61,9 @@ impl State {
         let change = if watch { Epoll::add } else { Epoll::remove };
         let descriptors = self.engine.queue_pairs.iter().filter_map(|queue_pair| queue_pair.descriptor);
         let failures = descriptors.filter(|&fd| {
-            change(&alarm.epoll, fd).is_err_and(|error| error.kind() != io::ErrorKind::AlreadyExists)
+            alarm.descriptors.iter().any(|(epoll, _)| {
+                change(epoll, fd).is_err_and(|error| error.kind() != io::ErrorKind::AlreadyExists)
+            })
         });
         // If the kernel has no memory to watch a device again, the lease goes on and the timer does the polling.
         self.leased = failures.count() > 0 || !watch;
@@ -174,7 +176,7 @@ impl Hub {
                 .filter_map(|queue_pair| queue_pair.descriptor)
                 .chain([timer.raw()])
                 .try_for_each(|fd| epoll.add(fd))?;
-            alarm = Some(Alarm { epoll: epoll.into(), timer, at: NEVER, is_final: false });
+            alarm = Some(Alarm { descriptors: Some((epoll.into(), timer)), at: NEVER, is_final: false });
         }
         let state = FairMutex::new(State {
             engine,
@@ -190,26 +192,29 @@ impl Hub {
 
     /// The body of the I/O thread.
     pub fn run(&self) {
-        let Some(epoll) = self.state.lock().alarm.as_ref().map(|alarm| alarm.epoll.clone()) else { return };
-        loop {
-            let mut state = self.state.lock_last();
-            let now = self.clock.now();
-            let Some(lease_end) =
-                state.alarm.as_ref().map(|alarm| alarm.at).filter(|_| !state.engine.queue_pairs.is_empty())
-            else {
-                state.alarm = None;
-                return;
-            };
-            if !state.leased || now >= lease_end {
-                state.engine.release_held();
-                if !state.leased && state.engine.poll(now) {
-                    continue;
-                }
-                state.hand_over(now);
+        let epoll =
+            self.state.lock().alarm.as_ref().and_then(|alarm| Some(alarm.descriptors.as_ref()?.0.clone()));
+        while let Some((epoll, is_busy)) = epoll.as_ref().zip(self.round()) {
+            if !is_busy {
+                epoll.wait();
             }
-            drop(state);
-            epoll.wait();
         }
+    }
+
+    /// What the I/O thread does when it wakes. Returns whether to go on at once, or `None` once stopped.
+    fn round(&self) -> Option<bool> {
+        let (mut state, now) = (self.state.lock_last(), self.clock.now());
+        if state.engine.queue_pairs.is_empty() {
+            state.alarm = None;
+        }
+        if now >= state.alarm.as_ref()?.at || !state.leased {
+            state.engine.release_held();
+            if !state.leased && state.engine.poll(now) {
+                return Some(true);
+            }
+            state.hand_over(now);
+        }
+        Some(false)
     }
 
     /// Closes the devices, which ends the I/O thread.
@@ -319,36 +324,5 @@ impl Poller for Hub {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::sys::time::SECOND;
-
-    fn hub() -> Hub {
-        Hub::new(Engine::new(1, Vec::new(), SECOND), Clock::Real, 0).unwrap()
-    }
-
-    #[test]
-    fn a_late_caller_does_not_put_off_the_threads_end() {
-        for late in [Hub::park, Hub::drive, Hub::manage] {
-            let hub = hub();
-            hub.stop();
-            late(&hub);
-            hub.stop_managing();
-            assert_eq!(hub.state.lock().alarm.as_ref().unwrap().at, 0);
-        }
-    }
-
-    #[test]
-    fn the_managers_lease_outlasts_a_caller_and_always_has_an_end() {
-        let hub = hub();
-        hub.manage();
-        hub.drive();
-        hub.park();
-        let state = hub.state.lock();
-        assert!(state.leased && state.alarm.as_ref().unwrap().at <= hub.clock.now() + MANAGER_LEASE);
-        drop(state);
-        hub.stop_managing();
-        assert!(!hub.state.lock().leased);
-    }
-}
+#[cfg(all(test, not(feature = "loom")))]
+mod tests;

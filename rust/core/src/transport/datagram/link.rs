@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::engine::{Entry, Stream};
 use super::hub::Hub;
 use crate::record::{Reader, Target, Writer};
-use crate::wake::signal::Signal;
+use crate::wake::signal::{Observer, Signal};
 use crate::wake::wait::Step;
 use crate::wake::watch::Poller;
 use crate::{Error, Result};
@@ -70,6 +70,29 @@ impl Link {
         self.inspect(|entry, _| entry.unconfirmed()).flatten()
     }
 
+    pub fn set_knock(&self, knock: Arc<dyn Observer>) {
+        self.inspect(|entry, _| {
+            entry.knock = Some(knock);
+            entry.knock_if_backlogged();
+        });
+    }
+
+    pub fn is_backlogged(&self) -> bool {
+        self.inspect(|entry, _| entry.is_backlogged()).unwrap_or(false)
+    }
+
+    /// Makes the close, or the endpoint's, report these bytes as unconfirmed.
+    pub fn report_unsent(&self, bytes: u64, cause: Error) {
+        self.inspect(|entry, _| entry.unsent = Some((bytes, cause)));
+    }
+
+    pub fn stop_reading(&self) {
+        self.hub.change(|engine, _| {
+            engine.entry(self.id).map(Entry::stop_reading);
+            engine.touch(self.id);
+        });
+    }
+
     pub fn fail(&self, reason: Error) {
         self.hub.change(|engine, _| engine.fail(self.id, reason));
     }
@@ -101,7 +124,7 @@ impl Link {
             let Some(entry) = engine.entry(self.id) else { return Ok(()) };
             match (entry.unconfirmed(), waited) {
                 (Some(bytes), Ok(()) | Err(Error::Timeout)) => {
-                    let cause = entry.send_error().unwrap_or(Error::Timeout);
+                    let cause = entry.why_unconfirmed();
                     engine.abort(self.id);
                     Err(Error::Unconfirmed(cause.into(), bytes))
                 }

@@ -17,11 +17,17 @@ use crate::record::Geometry;
 use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
 use crate::sys::sync::{AtomicBool, AtomicUsize, JoinHandle, Mutex, lock, spawn, yield_now};
-use crate::wake::signal::Signal;
+use crate::sys::time::{MICROSECOND, MILLISECOND, NEVER, now};
+use crate::wake::signal::{Observer, Signal};
 use crate::wake::watch::Poller;
 
 /// Well above the segment of the largest window.
 const MAX_SEGMENT: usize = 1 << 33;
+
+/// A sender of the first release does not knock, and any peer can clear a knock's mark. So the bell's thread
+/// looks for waiting senders this often, or more rarely where the links are so many that it would cost.
+const KNOCK_SWEEP: u64 = 250 * MILLISECOND;
+const SWEEP_PER_LINK: u64 = 100 * MICROSECOND;
 
 /// A link that is being set up.
 #[derive(Default)]
@@ -43,9 +49,25 @@ struct Setup {
     peers: FxHashMap<u64, Weak<ReadySet>>,
 }
 
+/// A link that is in use, and who hears of its marks in the ready set.
+pub(super) struct Slot {
+    pub segment: Arc<Segment>,
+    pub signal: Arc<Signal>,
+    pub knock: Arc<dyn Observer>,
+}
+
+impl Slot {
+    fn marked(&self) {
+        self.signal.notify();
+        if self.segment.take_knock() {
+            self.knock.changed();
+        }
+    }
+}
+
 #[derive(Default)]
 struct Slots {
-    signals: Vec<Option<Arc<Signal>>>,
+    all: Vec<Option<Slot>>,
     free: Vec<u16>,
 }
 
@@ -108,11 +130,10 @@ impl Host {
         Ok(Arc::new(Self { ready, spin_time, setup, slots, sleepers, closed, bell }))
     }
 
-    /// A host that sets no links up, and whose slots are these signals.
+    /// A host that sets no links up, and has one slot.
     #[cfg(all(test, feature = "loom"))]
-    pub(super) fn with_signals(ready: ReadySet, signals: &[Arc<Signal>]) -> Arc<Self> {
-        let slots =
-            Mutex::new(Slots { signals: signals.iter().cloned().map(Some).collect(), free: Vec::new() });
+    pub(super) fn with_slot(ready: ReadySet, slot: Slot) -> Arc<Self> {
+        let slots = Mutex::new(Slots { all: vec![Some(slot)], free: Vec::new() });
         let (setup, sleepers, closed, bell) = Default::default();
         Arc::new(Self { ready, spin_time: 0, setup, slots, sleepers, closed, bell })
     }
@@ -138,8 +159,12 @@ impl Host {
             Some(slot) => slot,
             None => {
                 let slot =
-                    slots.signals.len().try_into().map_err(|_| io::Error::other("65536 links are in use"))?;
-                slots.signals.push(None);
+                    slots.all.len().try_into().map_err(|_| io::Error::other("65536 links are in use"))?;
+                slots.all.push(None);
+                // The bell's thread has no timer while there are no slots.
+                if slot == 0 {
+                    self.ready.wake();
+                }
                 slot
             }
         };
@@ -192,8 +217,13 @@ impl Host {
         Some([link.region.raw(), link.peer_ready.get()?.0.raw()])
     }
 
-    /// Takes a joined link for use. Its ready marks will go to `signal` until `retire`.
-    pub(crate) fn take(&self, id: u64, signal: Arc<Signal>) -> io::Result<Arc<Segment>> {
+    /// Takes a joined link for use. Until `retire`, its marks go to `signal`, and its peer's knocks to `knock`.
+    pub(crate) fn take(
+        &self,
+        id: u64,
+        signal: Arc<Signal>,
+        knock: Arc<dyn Observer>,
+    ) -> io::Result<Arc<Segment>> {
         self.with_setup(|setup| {
             let link = setup.pending.get(&id).and_then(|waiting| waiting.link.clone()).ok_or_else(missing)?;
             if link.peer_ready.get().is_none() {
@@ -201,7 +231,10 @@ impl Host {
                 link.peer_ready.get_or_init(|| ready);
             }
             setup.pending.remove(&id);
-            lock(&self.slots).signals[usize::from(link.slot)] = Some(signal);
+            // The peer may have knocked already.
+            lock(&self.slots).all[usize::from(link.slot)]
+                .insert(Slot { segment: link.clone(), signal, knock })
+                .marked();
             Ok(link)
         })
     }
@@ -216,7 +249,7 @@ impl Host {
 
     pub(crate) fn retire(&self, link: &Segment) {
         let mut slots = lock(&self.slots);
-        slots.signals[usize::from(link.slot)] = None;
+        slots.all[usize::from(link.slot)] = None;
         slots.free.push(link.slot);
     }
 
@@ -228,6 +261,7 @@ impl Host {
     }
 
     fn answer_bell(&self) {
+        let mut last_sweep = now();
         loop {
             let mut ticket = self.ready.ticket();
             if self.sleepers.load(SeqCst) > 0 {
@@ -237,7 +271,20 @@ impl Host {
                 return;
             }
             self.poll();
-            self.ready.sleep(ticket);
+            let (slots, now) = (lock(&self.slots), now());
+            let interval = KNOCK_SWEEP.max(slots.all.len() as u64 * SWEEP_PER_LINK);
+            if now >= last_sweep + interval {
+                last_sweep = now;
+                slots
+                    .all
+                    .iter()
+                    .flatten()
+                    .filter(|slot| slot.segment.peer_waits())
+                    .for_each(|slot| slot.knock.changed());
+            }
+            let timeout = if slots.all.is_empty() { NEVER } else { last_sweep + interval - now };
+            drop(slots);
+            self.ready.sleep(ticket, timeout);
         }
     }
 
@@ -258,8 +305,8 @@ impl Poller for Host {
     /// Passes the marks in the ready set on to their connections' signals.
     fn poll(&self) {
         self.ready.drain(|slot| {
-            if let Some(Some(signal)) = lock(&self.slots).signals.get(usize::from(slot)) {
-                signal.notify();
+            if let Some(Some(slot)) = lock(&self.slots).all.get(usize::from(slot)) {
+                slot.marked();
             }
         });
     }

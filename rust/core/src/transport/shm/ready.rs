@@ -7,7 +7,6 @@ use super::region::{Header, Region};
 use crate::sys::futex;
 use crate::sys::memory::Mapping;
 use crate::sys::sync::{AtomicU32, AtomicU64};
-use crate::sys::time::NEVER;
 use crate::wake::signal::count_wake_up;
 
 const ARMED: u32 = 1;
@@ -92,7 +91,7 @@ impl ReadySet {
         self.layout().bell.fetch_or(ARMED, SeqCst) | ARMED
     }
 
-    pub fn sleep(&self, ticket: u32) {
-        futex::wait(&self.layout().bell, ticket, NEVER);
+    pub fn sleep(&self, ticket: u32, timeout_ns: u64) {
+        futex::wait(&self.layout().bell, ticket, timeout_ns);
     }
 }

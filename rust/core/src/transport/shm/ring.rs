@@ -208,6 +208,10 @@ impl Sink for Producer {
 
     #[inline(always)]
     fn commit(&mut self, record: Record) {
+        if let Record::Begin(total) = record {
+            let segment = &self.cursor.segment;
+            segment.owes_knock.store(total > segment.geometry.window, Relaxed);
+        }
         self.clear_after(record);
         self.mark(record);
     }
@@ -240,6 +244,10 @@ impl Consumer {
         self.cursor.header(0).load(Relaxed) == 0
     }
 
+    pub fn is_backlogged(&self) -> bool {
+        self.cursor.segment.peer_waits() && !self.is_empty()
+    }
+
     /// Spins very briefly for a record. A short record's second cache line is fetched beside its first.
     #[inline(never)]
     pub fn glance(&self) {
@@ -259,6 +267,10 @@ impl Consumer {
 }
 
 impl Source for Consumer {
+    fn position(&self) -> u64 {
+        self.cursor.position
+    }
+
     #[inline(always)]
     fn header(&self, skip: u64) -> Option<u64> {
         Some(self.cursor.header(skip).load(Acquire)).filter(|&header| header != 0)

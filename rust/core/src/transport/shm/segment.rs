@@ -48,6 +48,8 @@ struct Flags {
     state: AtomicU32,
     /// Its bit in its endpoint's ready set.
     slot: AtomicU32,
+    /// Counts the long messages for which it has had to wait. The first release leaves it at 0.
+    knocks: AtomicU32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,6 +70,10 @@ pub struct Segment {
     failure: OnceLock<Error>,
     /// For each interest, whether `arm_watch` has been called since `has_fired` last said so.
     is_watched: [AtomicBool; 2],
+    /// A long message has begun, and has not knocked yet.
+    pub(super) owes_knock: AtomicBool,
+    /// The peer's `knocks`, as last seen.
+    knocks_seen: std::sync::atomic::AtomicU32,
 }
 
 impl Segment {
@@ -85,6 +91,8 @@ impl Segment {
             peer_ready: OnceLock::new(),
             failure: OnceLock::new(),
             is_watched: Default::default(),
+            owes_knock: false.into(),
+            knocks_seen: 0.into(),
         };
         segment.ours().flags.0.slot.store(slot.into(), Relaxed);
         segment
@@ -155,6 +163,7 @@ impl Segment {
     pub fn arm(&self, interest: Interest) -> u32 {
         let ticket = self.ours().flags.0.waits[interest as usize].fetch_or(THREAD, SeqCst) | THREAD;
         fence(SeqCst);
+        self.knock(interest);
         ticket
     }
 
@@ -167,6 +176,30 @@ impl Segment {
         self.ours().flags.0.waits[interest as usize].fetch_or(WATCH, SeqCst);
         self.is_watched[interest as usize].store(true, Relaxed);
         fence(SeqCst);
+        self.knock(interest);
+    }
+
+    /// Tells the peer's library, once for each long message, that we are about to wait for it to read.
+    fn knock(&self, interest: Interest) {
+        if interest == Interest::Room
+            && self.owes_knock.swap(false, Relaxed)
+            && let Some(ready) = self.peer_ready.get()
+        {
+            self.ours().flags.0.knocks.fetch_add(1, SeqCst);
+            ready.mark(self.theirs().flags.0.slot.load(Relaxed) as u16);
+            ready.wake();
+        }
+    }
+
+    /// Whether the peer has knocked since this was last asked.
+    pub(super) fn take_knock(&self) -> bool {
+        let knocks = self.theirs().flags.0.knocks.load(SeqCst);
+        self.knocks_seen.load(Relaxed) != knocks && self.knocks_seen.swap(knocks, Relaxed) != knocks
+    }
+
+    /// Whether the peer has waited for room, and has not been given any since.
+    pub fn peer_waits(&self) -> bool {
+        self.theirs().flags.0.waits[Interest::Room as usize].load(Relaxed) & WAITERS != 0
     }
 
     /// Whether the peer has answered an `arm_watch`, by a mark that another peer could have cleared.

@@ -10,7 +10,7 @@ use crate::transport::datagram::device::Address;
 use crate::transport::datagram::reliable::Channel;
 use crate::transport::datagram::reliable::queue::BlockPool;
 use crate::transport::liveness::Monitored;
-use crate::wake::signal::Signal;
+use crate::wake::signal::{Observer, Signal};
 use crate::{Error, Result};
 
 /// With every message confirmed, a close waits this long for the peer to confirm the end of the stream.
@@ -26,7 +26,12 @@ pub struct Entry {
     /// A link that carries the messages itself. The entry then only keeps watch on the peer.
     pub(super) monitored: Option<Arc<dyn Monitored>>,
     pub signal: Arc<Signal>,
+    /// Hears when the peer may be waiting for the program to read.
+    pub knock: Option<Arc<dyn Observer>>,
+    window: u64,
     pub failure: Option<Error>,
+    /// The bytes of transfers that never reached the stream, and why.
+    pub unsent: Option<(u64, Error)>,
     /// The end in the stream and the length of each message that is not yet confirmed.
     unconfirmed: VecDeque<(u64, u64)>,
     closed_at: Option<u64>,
@@ -53,7 +58,10 @@ impl Entry {
             channel: Channel::new(geometry.capacity, geometry.lag),
             monitored: None,
             signal: Arc::default(),
+            knock: None,
+            window,
             failure: None,
+            unsent: None,
             unconfirmed: VecDeque::new(),
             closed_at: None,
             established: false,
@@ -103,7 +111,33 @@ impl Entry {
 
     /// The bytes in messages that the peer has not confirmed, if there are such messages.
     pub fn unconfirmed(&mut self) -> Option<u64> {
-        (!self.is_confirmed()).then(|| self.unconfirmed.iter().map(|(_, len)| len).sum())
+        self.forget_confirmed();
+        let unsent = self.unsent.iter().map(|(bytes, _)| *bytes);
+        self.unconfirmed.iter().map(|(_, len)| *len).chain(unsent).reduce(|sum, bytes| sum + bytes)
+    }
+
+    /// Why there are such messages at the end of a close.
+    pub fn why_unconfirmed(&self) -> Error {
+        self.unsent.clone().map(|(_, cause)| cause).or_else(|| self.send_error()).unwrap_or(Error::Timeout)
+    }
+
+    /// Whether the peer may be waiting for the program to read: half a window is unread, or the last thing to
+    /// arrive was the mark that ends an offer.
+    #[inline]
+    pub fn is_backlogged(&self) -> bool {
+        let receiver = &self.channel.receiver;
+        let unread = receiver.delivered - receiver.consumed;
+        let ends_in_mark = || {
+            let mut last = [0; HEADER as usize];
+            receiver.queue.read_to_slice(receiver.delivered - HEADER, &mut last);
+            u64::from_le_bytes(last) == Record::Mark.encode()
+        };
+        unread >= self.window / 2
+            || (matches!(self.route, Address::Ib(_)) && unread >= HEADER && ends_in_mark())
+    }
+
+    pub fn knock_if_backlogged(&self) {
+        self.knock.iter().filter(|_| self.is_backlogged()).for_each(|knock| knock.changed());
     }
 
     pub(super) fn on_timer(&mut self, now: u64) {
@@ -116,10 +150,14 @@ impl Entry {
 
     pub fn begin_close(&mut self, now: u64) {
         self.closed_at = Some(now);
-        if self.has_streams() {
+        self.stop_reading();
+        self.signal.notify();
+    }
+
+    pub fn stop_reading(&mut self) {
+        if self.has_streams() && !self.channel.sender.stopping() {
             self.channel.sender.stop();
         }
-        self.signal.notify();
     }
 
     pub(super) fn is_closing(&self) -> bool {
@@ -222,6 +260,10 @@ impl Sink for Stream<'_> {
 }
 
 impl Source for Stream<'_> {
+    fn position(&self) -> u64 {
+        self.entry.channel.receiver.consumed
+    }
+
     #[inline(always)]
     fn header(&self, skip: u64) -> Option<u64> {
         let receiver = &self.entry.channel.receiver;

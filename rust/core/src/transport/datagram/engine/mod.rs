@@ -274,7 +274,7 @@ impl Engine {
         self.stats.unconfirmed_bytes += unconfirmed.unwrap_or(0);
         let unreported = unconfirmed.filter(|_| entry.orphaned);
         if let Some(bytes) = unreported {
-            self.unreported = (self.unreported.0 + bytes, Some(entry.send_error().unwrap_or(Error::Timeout)));
+            self.unreported = (self.unreported.0 + bytes, Some(entry.why_unconfirmed()));
         }
         self.past_stats.add(&entry.channel.stats);
         entry.channel.release(&mut self.blocks);

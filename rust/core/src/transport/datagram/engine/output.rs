@@ -153,6 +153,9 @@ impl Engine {
         if (heard && entry.has_streams()) || entry.is_closing() {
             entry.signal.notify();
         }
+        if heard {
+            entry.knock_if_backlogged();
+        }
         let mut peer = entry.peer.and_then(|key| self.peers.get(key));
         if let Some(peer) = &mut peer {
             peer.liveness.heard |= heard;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use loom::thread::{JoinHandle, spawn, yield_now};
 
+use super::host::Slot;
 use super::ready::ReadySet;
 use super::region::Region;
 use super::{Consumer, Host, Producer, Segment, State};
@@ -15,7 +16,7 @@ use crate::sys::sync::AtomicBool;
 use crate::sys::time::NEVER;
 use crate::wake::signal::{Observer, Signal};
 use crate::wake::wait::{Deadline, Interest, Step, Wait, Waitable};
-use crate::wake::watch::Poller;
+use crate::wake::watch::{Inbox, Poller, Watch};
 use crate::{Error, Result};
 
 /// Room for two records of one word each. The third wraps, and waits for the reader.
@@ -84,7 +85,7 @@ struct Receiver(Arc<Segment>, Reader, Consumer);
 
 impl Receiver {
     fn new(link: Arc<Segment>) -> Self {
-        Self(link.clone(), Reader::new(GEOMETRY, 16), Consumer::new(link))
+        Self(link.clone(), Reader::new(GEOMETRY, 16, 0), Consumer::new(link))
     }
 
     fn receive(&mut self) -> Result<Vec<u8>> {
@@ -208,12 +209,15 @@ fn a_new_observer_hears_of_a_change_or_sees_it() {
     });
 }
 
-/// A host with one slot, its signal, and its ready set as a peer maps it.
-fn host() -> (Arc<Host>, Arc<Signal>, Arc<ReadySet>) {
+/// A host with one slot, and the signal and the knock of that. The peer's end of the link can mark it.
+fn host() -> (Arc<Host>, Arc<Signal>, [Arc<Segment>; 2], Arc<Inbox>) {
     let ([ours, theirs], signal) = (Region::pair(0).map(ReadySet), Arc::<Signal>::default());
-    let host = Host::with_signals(ours, std::slice::from_ref(&signal));
+    let ([near, far], inbox) = (links(), Arc::<Inbox>::default());
+    far.peer_ready.get_or_init(|| theirs.into());
+    let knock = Watch::new(0, inbox.clone());
+    let host = Host::with_slot(ours, Slot { segment: near.clone(), signal: signal.clone(), knock });
     host.start().unwrap();
-    (host, signal, theirs.into())
+    (host, signal, [near, far], inbox)
 }
 
 /// Sleeps as a poller does.
@@ -235,8 +239,7 @@ impl Waitable for Polling<'_> {
 #[test]
 fn a_message_wakes_a_poller_through_the_bell() {
     check(2, || {
-        let ([near, far], (host, signal, ready)) = (links(), host());
-        far.peer_ready.get_or_init(|| ready);
+        let (host, signal, [near, far], _) = host();
         let sender = spawn(move || Sender::new(far).send(b"news").unwrap());
         let ring = Consumer::new(near.clone());
         sleep_until(&Polling(&host, &signal), || {
@@ -248,11 +251,28 @@ fn a_message_wakes_a_poller_through_the_bell() {
     });
 }
 
+/// Nobody has parked, so the bell is not armed.
+#[test]
+fn a_knock_reaches_the_progress_thread() {
+    check(2, || {
+        let (host, _, [_, far], inbox) = host();
+        let sender = spawn(move || {
+            far.owes_knock.store(true, Relaxed);
+            far.arm(Interest::Room);
+        });
+        sleep_until(&inbox.signal, || !inbox.is_empty());
+        loom::stop_exploring();
+        join([sender]);
+        host.close();
+    });
+}
+
 /// A slow peer must not put back the count that the bell's thread saw before a poller armed the bell.
 #[test]
 fn no_ringer_of_the_bell_undoes_another() {
     check(2, || {
-        let (host, signal, ready) = host();
+        let (host, signal, [_, far], _) = host();
+        let ready = far.peer_ready.get().unwrap().clone();
         let done = Arc::<AtomicBool>::default();
         host.park();
         host.unpark();

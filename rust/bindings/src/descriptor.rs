@@ -1,0 +1,34 @@
+//! What `fileno()` returns.
+
+use std::sync::{Arc, OnceLock};
+
+use burstwire_core::sys::fork::Local;
+use burstwire_core::wake::descriptor::Descriptor;
+use pyo3::prelude::*;
+
+use crate::device::os_error;
+use crate::errors::own;
+
+/// A descriptor that is made on first use.
+pub struct Fileno(Local<OnceLock<Arc<Descriptor>>>);
+
+impl Fileno {
+    pub fn new() -> Self {
+        Self(Local::new(OnceLock::new()))
+    }
+
+    /// The first call gives the new descriptor to `attach`. The interpreter's lock keeps calls apart.
+    pub fn get(&self, py: Python<'_>, subject: &str, attach: impl FnOnce(&Arc<Descriptor>)) -> PyResult<i32> {
+        let made = own(py, &self.0, subject)?;
+        if let Some(descriptor) = made.get() {
+            return Ok(descriptor.raw());
+        }
+        let descriptor = Descriptor::new().map_err(os_error)?;
+        attach(&descriptor);
+        Ok(made.get_or_init(|| descriptor).raw())
+    }
+
+    pub fn made(&self) -> Option<&Arc<Descriptor>> {
+        self.0.get().ok()?.get()
+    }
+}

@@ -1,0 +1,112 @@
+//! Flushing, and the ways out: shutdown, close and abort.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::Connection;
+use crate::operation::incoming::Incoming;
+use crate::operation::outgoing::{Ending, Outgoing};
+use crate::operation::queue::Slot;
+use crate::operation::{Kind, Operation};
+use crate::wake::wait::Step;
+use crate::{Error, Result};
+
+impl Connection {
+    /// An operation that is done when the peer's library holds every message sent or started before it.
+    pub fn flush(self: &Arc<Self>) -> Operation {
+        let before = self.sending(|side| side.queue.next_number());
+        Operation::new(self, Kind::Flush { before, position: None.into() }, Arc::default())
+    }
+
+    /// The last of the sending transfers that were started before the operation of that number.
+    pub(crate) fn last_transfer(&self, before: u64) -> Option<Arc<Slot>> {
+        self.sending(|side| side.queue.last_transfer(before))
+    }
+
+    /// One step of a flush that has no transfer left to wait for.
+    pub(crate) fn confirm(&self, position: &mut Option<u64>) -> Result<Step<()>> {
+        if self.is_closed() {
+            return Err(Error::CLOSED);
+        }
+        self.sending(|side| side.unseen_failure()).map_or_else(|| self.link.entry().confirm(position), Err)
+    }
+
+    /// What a flush or a close raises when its wait has ended in `error`.
+    pub(crate) fn with_unconfirmed(&self, error: Error) -> Error {
+        let unconfirmed = self.sending(|side| [side.unsent(), self.link.entry().unconfirmed()]);
+        match unconfirmed.into_iter().flatten().reduce(|sum, bytes| sum + bytes) {
+            Some(bytes) if !matches!(error, Error::Interrupted | Error::Invalid(_)) => {
+                Error::Unconfirmed(error.into(), bytes)
+            }
+            _ => error,
+        }
+    }
+
+    /// Ends the outgoing stream behind its transfers. Any other send that is under way is withdrawn.
+    pub fn shutdown(&self) -> Result<()> {
+        self.sending(|side| (!self.is_closed()).then(|| side.end(Ending::Shutdown))).ok_or(Error::CLOSED)?;
+        self.link.wake();
+        Ok(())
+    }
+
+    /// Stops all use of the connection, and gives the operation that is done when the peer's library holds what
+    /// was sent or started. If that is dropped, delivery goes on in the background. `None` if it was closed before.
+    pub fn close(self: &Arc<Self>) -> Option<Operation> {
+        self.stop(Ending::Close).then(|| Operation::new(self, Kind::Close, Arc::default()))
+    }
+
+    /// Also ends a close that is still waiting for its transfers.
+    pub fn abort(&self) {
+        self.stop(Ending::Abort);
+    }
+
+    /// Returns whether the connection was open.
+    fn stop(&self, ending: Ending) -> bool {
+        let was_open = self.sending(|side| {
+            let was_open = !self.closed.swap(true, SeqCst);
+            if was_open {
+                self.mtu();
+                self.receiving(Incoming::close);
+            }
+            side.end(ending);
+            if was_open && !side.queue.is_empty() {
+                // Two ends that close with transfers under way must not wait for each other to read.
+                self.link.stop_reading();
+                self.link.wake();
+            }
+            was_open
+        });
+        self.returns().announce();
+        was_open
+    }
+
+    /// Carries out the ending that was waiting for the queue to empty.
+    pub(super) fn finish_ending(&self, side: &mut Outgoing) {
+        if side.finish_ending(&self.link) {
+            self.progress.remove(self.link.entry().id);
+            self.link.release();
+        }
+    }
+
+    /// Says what a close comes to, given how the wait for it ended.
+    pub(crate) fn finish_close(&self, waited: Result<()>) -> Result<()> {
+        let mut unsent = None;
+        if waited == Err(Error::Timeout) {
+            self.sending(|side| {
+                unsent = side
+                    .unsent()
+                    .filter(|_| !side.queue.is_empty())
+                    .map(|bytes| bytes + self.link.entry().unconfirmed().unwrap_or(0));
+                unsent.inspect(|_| side.end(Ending::Abort));
+            });
+        }
+        match unsent {
+            Some(bytes) => Err(Error::Unconfirmed(Error::Timeout.into(), bytes)),
+            None => self.link.entry().finish_close(waited),
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(SeqCst)
+    }
+}

@@ -1,0 +1,184 @@
+//! The hand-over between callers and the I/O thread, in virtual time.
+//!
+//! The thread runs only when the real one would wake: when its timer is due, or when a datagram has come and no
+//! caller holds the lease. So a lease that is never handed back, or a timer that is not set, leaves bytes behind.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::record::{Record, Sink, Source};
+use crate::sys::time::{MILLISECOND, SECOND};
+use crate::transport::datagram::completion::{QueuePair, QueueSizes};
+use crate::transport::datagram::device::Device;
+use crate::transport::datagram::device::sim::{Conditions, Network};
+use crate::transport::datagram::engine::PeerPath;
+
+const ID: u64 = 7;
+const WINDOW: u64 = 1 << 30;
+
+#[derive(Clone, Copy, Debug)]
+enum Call {
+    Write { len: usize, count: usize },
+    Read,
+    Drive,
+    Park,
+    Unpark,
+    Manage,
+    StopManaging,
+}
+
+fn calls() -> impl Strategy<Value = Call> {
+    let len = prop::sample::select(vec![0, 64, 2000, 20_000, 60_000]);
+    let others = vec![Call::Read, Call::Drive, Call::Park, Call::Unpark, Call::Manage, Call::StopManaging];
+    prop_oneof![1 => (len, 1..4usize).prop_map(|(len, count)| Call::Write { len, count }), 2 => prop::sample::select(others)]
+}
+
+struct World {
+    time: Arc<AtomicU64>,
+    network: Arc<Network>,
+    hubs: [Hub; 2],
+}
+
+impl World {
+    fn new(loss: f64) -> Self {
+        let time = Arc::new(AtomicU64::new(SECOND));
+        let (duplicate, reorder, corrupt) = Default::default();
+        let conditions =
+            Conditions { loss, duplicate, reorder, corrupt, delay_ns: 20 * MICROSECOND, mtu: 8972 };
+        let network = Network::new(0, conditions, Clock::Manual(time.clone()));
+        let devices = [1, 2].map(|port| network.bind(port).unwrap());
+        let mut routes = devices.each_ref().map(Device::local_address).into_iter().rev();
+        let hubs = devices.map(|device| {
+            let sizes = QueueSizes { qp_size: 64, tx_burst: 8, max_inline: 0 };
+            let mut engine =
+                Engine::new(1, vec![QueuePair::new(Box::new(device), sizes).unwrap()], 100 * SECOND);
+            let route = routes.next().unwrap();
+            engine.open(ID, ID, route, WINDOW);
+            engine.establish(
+                ID,
+                PeerPath { route, endpoint: 1, initial_mtu: 8972, mtu_ladder: vec![8972] },
+                None,
+                SECOND,
+            );
+            let hub = Hub::new(engine, network.clock.clone(), 0).unwrap();
+            hub.state.lock().alarm = Some(Alarm { descriptors: None, at: 0, is_final: false });
+            hub
+        });
+        Self { time, network, hubs }
+    }
+
+    /// When the thread of one hub next wakes.
+    fn wakes_at(&self, side: usize) -> u64 {
+        let state = self.hubs[side].state.lock();
+        let arrival = if state.leased { NEVER } else { self.network.next_arrival(side as u16 + 1) };
+        state.alarm.as_ref().unwrap().at.min(arrival)
+    }
+
+    fn run(&self, duration: u64) {
+        let end = self.time.load(Relaxed) + duration;
+        while let Some((at, side)) =
+            (0..2).map(|side| (self.wakes_at(side), side)).min().filter(|&(at, _)| at <= end)
+        {
+            self.time.fetch_max(at, Relaxed);
+            while self.hubs[side].round() == Some(true) {}
+            self.check(side);
+        }
+        self.time.store(end, Relaxed);
+    }
+
+    fn call(&self, side: usize, call: Call) {
+        let hub = &self.hubs[side];
+        match call {
+            Call::Write { len, count } => {
+                hub.write(ID, |sink| (0..count).for_each(|_| sink.put(&vec![1; len]))).unwrap()
+            }
+            Call::Read => {
+                let read =
+                    |source: &mut Stream| source.peek_whole().map(|len| source.advance(Record::Whole(len)));
+                hub.read(ID, read).unwrap();
+            }
+            Call::Drive => hub.drive(),
+            Call::Park => hub.park(),
+            Call::Unpark if hub.state.lock().parked == 0 => {}
+            Call::Unpark => hub.unpark(),
+            Call::Manage => hub.manage(),
+            Call::StopManaging => hub.stop_managing(),
+        }
+        self.check(side);
+    }
+
+    /// If every caller went away now, the thread would wake in time.
+    fn check(&self, side: usize) {
+        let (mut state, now) = (self.hubs[side].state.lock(), self.time.load(Relaxed));
+        let at = state.alarm.as_ref().unwrap().at;
+        let is_held = state.engine.entry(ID).unwrap().held;
+        let latest = match (state.leased, state.managed) {
+            (true, true) => now + MANAGER_LEASE,
+            (true, false) => now + LEASE,
+            (false, _) if is_held => panic!("messages are held, and no lease will end to send them"),
+            (false, _) => state.engine.deadline(now).max(now),
+        };
+        assert!(at <= latest, "the thread sleeps {} ns too long", at - latest);
+    }
+
+    /// How far one side has written, and how far it knows its peer to hold that.
+    fn positions(&self, side: usize) -> (u64, u64) {
+        self.hubs[side].inspect(|engine, _| {
+            let sender = &engine.entry(ID).unwrap().channel.sender;
+            (sender.written, sender.delivered)
+        })
+    }
+}
+
+proptest! {
+    #[test]
+    fn the_thread_finishes_whatever_callers_leave_behind(
+        script in prop::collection::vec((0..2usize, calls(), prop::sample::select(vec![0, 0, 1, 20, 90, 400, 2000])), 1..60),
+        loss in prop::sample::select(vec![0.0, 0.1]),
+    ) {
+        let world = World::new(loss);
+        world.run(MILLISECOND);
+        for (side, call, pause) in script {
+            world.call(side, call);
+            world.run(pause * MICROSECOND);
+        }
+        world.run(2 * SECOND);
+        for side in 0..2 {
+            let (written, confirmed) = world.positions(side);
+            prop_assert_eq!(written, confirmed);
+            prop_assert!(!world.hubs[side].state.lock().leased);
+        }
+    }
+}
+
+fn hub() -> Hub {
+    Hub::new(Engine::new(1, Vec::new(), SECOND), Clock::Real, 0).unwrap()
+}
+
+#[test]
+fn a_late_caller_does_not_put_off_the_threads_end() {
+    for late in [Hub::park, Hub::drive, Hub::manage] {
+        let hub = hub();
+        hub.stop();
+        late(&hub);
+        hub.stop_managing();
+        assert_eq!(hub.state.lock().alarm.as_ref().unwrap().at, 0);
+    }
+}
+
+#[test]
+fn the_managers_lease_outlasts_a_caller_and_always_has_an_end() {
+    let hub = hub();
+    hub.manage();
+    hub.drive();
+    hub.park();
+    let state = hub.state.lock();
+    assert!(state.leased && state.alarm.as_ref().unwrap().at <= hub.clock.now() + MANAGER_LEASE);
+    drop(state);
+    hub.stop_managing();
+    assert!(!hub.state.lock().leased);
+}
