@@ -73,14 +73,16 @@ impl Connection {
         loop {
             let result = block(py, deadline, &self.subject, |wait| operation.run(wait));
             release(operation.connection().returns());
-            match result? {
+            let len = match result? {
                 Supply::Ready(outcome) => return to_object(py, outcome),
-                Supply::Needs(len) if operation.supply(Unfilled::new(py, len)?) => {
-                    release(operation.connection().returns());
-                    return to_object(py, operation.take().map_err(|error| self.error(py, &error))?);
-                }
-                Supply::Needs(_) => {}
-            }
+                Supply::Needs(len) => len,
+            };
+            let mut target = Fresh(py, None);
+            operation.try_receive(&mut target);
+            match target.1 {
+                Some(message) => return Ok(message.filled()),
+                None => operation.supply(Unfilled::new(py, len)?),
+            };
         }
     }
 

@@ -89,6 +89,13 @@ impl Incoming {
         self.queue.push(driver, slot, receive, |receive| receive.state.has_begun())
     }
 
+    #[inline]
+    pub fn try_finish(&mut self, slot: &Arc<Slot>, target: &mut impl Target) {
+        if self.queue.is_head(slot) && self.receiver.try_read(&mut self.reader, target, 1, false) == 1 {
+            self.queue.retire(0, Ok(Outcome::Nothing));
+        }
+    }
+
     /// Answers `Supply::Needs`.
     pub fn supply(&mut self, slot: &Arc<Slot>, buffer: Held<dyn ReceiveBuffer>) {
         if let Some(receive) = self.queue.work_mut(slot).filter(|receive| receive.buffer.is_none()) {

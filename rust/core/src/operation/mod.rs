@@ -7,14 +7,14 @@ pub(crate) mod outgoing;
 pub(crate) mod queue;
 pub(crate) mod read_ahead;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use self::queue::Slot;
 use crate::buffer::{Held, ReceiveBuffer, SendBuffer};
 use crate::connection::Connection;
-use crate::record::{PART, Stash, Supply};
+use crate::record::{PART, Stash, Supply, Target};
 use crate::sys::lock;
 use crate::wake::task::{Awaitable, Pending, Reactor, Task};
 use crate::wake::wait::{self, Interest, Step, Wait, Waitable};
@@ -161,6 +161,13 @@ impl Operation {
         Step::Done(Supply::Ready(()))
     }
 
+    /// The quickest answer to `Supply::Needs`: moves the message to `target` if it is a short one. If so, the
+    /// operation is done, and has nothing for `take`.
+    #[inline]
+    pub fn try_receive(&self, target: &mut impl Target) {
+        self.connection.receiving(|side| side.try_finish(&self.slot, target));
+    }
+
     /// Answers `Supply::Needs`. Returns whether that has finished the receive, as it does for a short message.
     pub fn supply(&self, mut buffer: Box<dyn ReceiveBuffer>) -> bool {
         let is_short = buffer.space().len() <= PART;
@@ -220,14 +227,25 @@ struct Waiting<'a> {
     operation: &'a Operation,
     /// Set while it waits for other operations, and not for the link.
     behind: RefCell<Option<Arc<Slot>>>,
+    /// The link's count of changes before the last attempt, and whether the loop has only driven it since.
+    changes: Cell<Option<u32>>,
+    is_spinning: Cell<bool>,
 }
 
 impl<'a> Waiting<'a> {
     fn new(operation: &'a Operation) -> Self {
-        Self { operation, behind: RefCell::default() }
+        Self { operation, behind: RefCell::default(), changes: Cell::default(), is_spinning: Cell::default() }
     }
 
+    #[inline]
     fn attempt(&self) -> Step<Supply<()>> {
+        // A spin that takes no locks in vain notices a datagram sooner.
+        let changes = self.operation.connection.link.changes();
+        let is_unchanged = self.changes.replace(changes) == changes && changes.is_some();
+        if self.is_spinning.take() && is_unchanged { Step::Blocked } else { self.step() }
+    }
+
+    fn step(&self) -> Step<Supply<()>> {
         let (step, behind) = match self.operation.step_in_turn() {
             Ok(step) => (step, None),
             Err(slot) => (Step::Blocked, Some(slot)),
@@ -247,6 +265,7 @@ impl Waitable for Waiting<'_> {
     fn drive(&self) {
         if self.behind.borrow().is_none() {
             self.operation.connection.link.drive();
+            self.is_spinning.set(true);
         }
     }
 

@@ -104,6 +104,12 @@ impl Link {
         }
     }
 
+    /// A number that moves with every change, on a link that has one.
+    #[inline]
+    pub fn changes(&self) -> Option<u32> {
+        self.segment().is_none().then(|| self.entry().signal.count())
+    }
+
     /// Asks for the calling thread to be woken, and returns the ticket for `sleep`.
     pub fn arm(&self, interest: Interest) -> u32 {
         self.segment().map_or_else(|| self.entry().signal.arm(), |segment| segment.arm(interest))
