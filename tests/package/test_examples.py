@@ -1,6 +1,7 @@
 """The examples run alone, from any folder, and check their own results."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,3 +25,14 @@ def test_an_example(tmp_path, name, result, chosen):
     done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=100)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith(result)
+
+
+def test_the_programs_in_the_page_on_transfers_print_what_their_comments_say(tmp_path):
+    page = (EXAMPLES.parent / "docs" / "transfers.md").read_text()
+    programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert programs
+    for program in programs:
+        argv = [sys.executable, "-c", program]
+        done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=100)
+        assert (done.returncode, done.stderr) == (0, "")
+        assert done.stdout.splitlines() == re.findall(r"print\(.*  # (.*)", program)

@@ -44,6 +44,12 @@ BUGS = {
         "if due {\n            self.receiver.hurry();",
     ),
     "abort-not-sent": Bug("rust/core/src/record/writer.rs", "sink.commit(Record::Abort);", ""),
+    "turn-not-passed": Bug(
+        "rust/core/src/operation/queue.rs", "self.news.has_work |= head.is_transfer();", ""
+    ),
+    "knock-not-made": Bug(
+        "rust/core/src/transport/datagram/engine/output.rs", "entry.knock_if_backlogged();", ""
+    ),
     "mtu-never-lowered": Bug(
         "rust/core/src/transport/datagram/engine/peers.rs", "peer.mtu.verify(now);", "let _ = peer;"
     ),

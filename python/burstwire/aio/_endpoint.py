@@ -40,7 +40,7 @@ class Listener:
 
     @property
     def address(self) -> str:
-        """What `connect` takes. For a wildcard that means this host; other hosts put its name in."""
+        """What `connect` takes. On `0.0.0.0` it works only from this host; give others its name or IP."""
         return self._sync.address
 
     @property

@@ -6,6 +6,8 @@ use std::hash::{BuildHasher, RandomState};
 use burstwire_core::selector::Selector;
 use burstwire_core::transport::shm::Host;
 
+use burstwire_core::sys::time::MILLISECOND;
+
 use super::heap;
 use super::input::Input;
 use super::world::{End, TERMS, World, finish, use_either, without_waiting};
@@ -16,6 +18,9 @@ const MAX_STEPS: usize = 64;
 /// In a segment: the length of the header, and where its words lie.
 const HEADER: usize = 4096;
 const HEADER_WORDS: [usize; 6] = [0, 128, 136, 256, 384, 392];
+/// The client's count of knocks, and the words of a ready set that mark its first slot.
+const KNOCKS: usize = 400;
+const FIRST_SLOT: [usize; 2] = [128, 256];
 
 /// Shared memory, as the peer has mapped it.
 struct Memory(*mut [u8]);
@@ -92,7 +97,7 @@ fn script(input: &mut Input) {
     selector.add(0, &(exposed[0].connection.clone() as _)).unwrap();
     let mut intact = true;
 
-    for _ in 0..MAX_STEPS {
+    for step in 0..MAX_STEPS {
         let choice = input.byte() % 16;
         intact &= choice > 6;
         match choice {
@@ -108,7 +113,12 @@ fn script(input: &mut Input) {
             6 => ready.write(input.number(128) as usize % (ready.len() - 8), input.bytes(8)),
             7..=11 => use_either(&mut exposed, input, intact),
             12 => use_either(&mut bystander, input, true),
-            13 | 14 => drop(without_waiting(|wait| selector.select(wait, &mut |_| None)).unwrap()),
+            14 => {
+                segment.write(KNOCKS, &[step as u8 + 1]);
+                FIRST_SLOT.into_iter().for_each(|at| ready.write(at, &[1]));
+                world.run(MILLISECOND);
+            }
+            13 => drop(without_waiting(|wait| selector.select(wait, &mut |_| None)).unwrap()),
             _ if input.byte().is_multiple_of(8) => {
                 exposed[0].connection.shutdown().unwrap();
                 intact = false;
