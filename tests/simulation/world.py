@@ -175,6 +175,9 @@ class World:
             end.irecv(self.random.choice((None, None, 100, 600_000)))
 
     def cancel_transfer(self):
+        # Older transfers are mostly stuck, and a new one is the likeliest to finish as it is cancelled.
+        if self.random.random() < 0.5:
+            self.random.choice((self.isend, self.irecv))()
         if end := self._end(lambda end: end.isends or end.irecvs):
             transfers = self.random.choice([queue for queue in (end.isends, end.irecvs) if queue])
             index = self.random.randrange(len(transfers))

@@ -66,7 +66,7 @@ def test_each_long_part_of_a_message_is_offered(world):
 
 
 def test_a_buffer_is_registered_only_while_its_send_waits(world):
-    near, far = ready_pair(world)
+    near, far = ready_pair(world, read_ahead=0)
     size = 777_777
 
     def open_to_the_peer():
