@@ -133,6 +133,18 @@ def test_both_ends_may_close_at_once(world):
         assert closing.result() is None
 
 
+def test_a_close_at_both_ends_is_not_counted_as_a_loss(world):
+    ours, theirs = world.near.endpoint(), world.far.endpoint()
+    listener = theirs.listen()
+    for _ in range(30):
+        near, far = ours.connect(listener.address), world.far.accept(listener)
+        closing = world.far.start(far.close)
+        near.close()
+        closing.result()
+    world.pause()
+    assert [endpoint.stats()["connections_lost"] for endpoint in (ours, theirs)] == [0, 0]
+
+
 def test_abort_is_not_a_clean_end(pair):
     near, far = pair
     far.send(b"arrived")

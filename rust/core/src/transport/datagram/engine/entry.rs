@@ -88,8 +88,10 @@ impl Entry {
         self.signal.notify();
     }
 
-    pub(super) fn peer_has_closed(&self) -> bool {
-        self.channel.sender.abandoned || self.monitored.as_ref().is_some_and(|link| link.peer_has_closed())
+    /// Whether the peer may go without that being a loss. A monitored link is let go of as soon as it is closed.
+    pub(super) fn has_ended_cleanly(&self) -> bool {
+        self.channel.sender.abandoned
+            || self.monitored.as_ref().is_some_and(|link| self.is_closing() || link.peer_has_closed())
     }
 
     #[cold]

@@ -248,7 +248,7 @@ impl Engine {
     /// The peer will send no more. What has arrived stays readable.
     pub fn fail(&mut self, id: u64, reason: Error) {
         let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.failure.is_none()) else { return };
-        if !entry.peer_has_closed() {
+        if !entry.has_ended_cleanly() {
             self.stats.connections_lost += 1;
             self.events.push(Event::Lost { id, reason: reason.clone() });
             self.signal.notify();
