@@ -51,7 +51,7 @@ def test_a_sound_host():
     )
     for check in ("parameters", "secret", "shm", "udp", "udp_segment", "udp_gro", "socket_buffer"):
         assert_found(found[check], "ok")
-    assert {"libibverbs", "memlock", "process_vm_readv", "interfaces"} < set(found)
+    assert {"libibverbs", "memlock", "interfaces"} < set(found)
     assert SECRET not in json.dumps(found)
     manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
     assert [check for check in found if f"`{check}`" not in manual] == []
@@ -85,9 +85,8 @@ def test_a_refused_offload(option, refused, release, other):
 
 
 def test_a_sandbox():
-    found = doctor(prefix=refusing(("memfd_create", errno.EPERM), ("process_vm_readv", errno.EPERM)))
+    found = doctor(prefix=refusing(("memfd_create", errno.EPERM)))
     assert_found(found["shm"], "warning", "not permitted", "memfd_create")
-    assert_found(found["process_vm_readv"], "note", "refused")
     assert_found(found["udp"], "ok")
 
 

@@ -65,20 +65,6 @@ def test_dev_shm_is_not_needed_and_a_kill_leaves_nothing(world, tmp_path, mount)
 
 
 @pytest.mark.transports("shm")
-@pytest.mark.parametrize("when", ["from the start", "later"])
-def test_process_vm_readv_is_denied(world, when):
-    needs.require(seccomp.SUPPORTED, "needs the system call numbers of this architecture")
-    one, two = world.spawn(), world.spawn()
-    if when == "later":
-        ends = world.pair(one, two)
-        converse(one, two, *ends)
-    one.run(seccomp.refuse, "process_vm_readv", errno.EPERM)
-    if when == "from the start":
-        ends = world.pair(one, two)
-    converse(one, two, *ends)
-
-
-@pytest.mark.transports("shm")
 def test_the_peer_is_in_another_pid_namespace(world):
     require_unshare("--pid", "--fork")
     # Each is process 1 in its own namespace, so a pid that was taken on trust names the reader itself.

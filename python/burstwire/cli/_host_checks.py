@@ -1,7 +1,6 @@
 """The checks of `burstwire doctor` that need no other host."""
 
 import contextlib
-import ctypes
 import os
 import re
 import resource
@@ -32,7 +31,6 @@ def findings(host: Host, secret: bytes | None, secret_file: str | None) -> Itera
     yield _interface_offloads()
     yield from _rdma(host)
     yield _memlock(host)
-    yield _process_vm_readv()
 
 
 def _size(size: int) -> str:
@@ -218,19 +216,3 @@ def _memlock(host: Host) -> Finding:
         "`LimitMEMLOCK=infinity` in a systemd unit, or `--ulimit memlock=-1` for a container."
     )
     return Finding("memlock", "warning", f"{summary}, which bounds the memory that RDMA can use", advice)
-
-
-def _process_vm_readv() -> Finding:
-    source, target = ctypes.create_string_buffer(1), ctypes.create_string_buffer(1)
-    remote, local = ((ctypes.c_size_t * 2)(ctypes.addressof(buffer), 1) for buffer in (source, target))
-    one, flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
-    state = "allowed"
-    if ctypes.CDLL(None, use_errno=True).process_vm_readv(os.getpid(), local, one, remote, one, flags) != 1:
-        state = f"refused ({os.strerror(ctypes.get_errno())})"
-    else:
-        with contextlib.suppress(OSError):
-            if (scope := Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip()) != "0":
-                state = f"restricted by kernel.yama.ptrace_scope={scope}"
-    return Finding(
-        "process_vm_readv", "note", f"{state}; burstwire does not use it, so there is nothing to do"
-    )

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 
 from burstwire import address
-from burstwire.cli import _common, _host, _peer_checks
+from burstwire.cli import _common, _host, _host_checks, _peer_checks
 from burstwire.cli._findings import Finding
 
 _DETAILS = """\
@@ -52,8 +52,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _examine(args: argparse.Namespace) -> Iterator[Finding]:
-    from burstwire.cli import _host_checks  # so that the other commands do not load ctypes
-
     # Whatever the library would warn of becomes a finding, once.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
