@@ -114,6 +114,15 @@ def test_a_kernel_without_udp_offloads(world):
     converse(old, world.far, *world.pair(client=old, mtu=1472))
 
 
+@pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0", "[::]"])
+def test_a_sandbox_that_refuses_every_socket_option(world, isolated, host):
+    one, two = (world.spawn(isolated.command()) for _ in range(2))
+    one.run(seccomp.refuse, "setsockopt", errno.EOPNOTSUPP)
+    listener = one.listen(f"{host}:7000", allow_anonymous=True)
+    client = two.connect("127.0.0.1:7000")
+    converse(two, one, client, listener.accept(), [0, 64, MiB])
+
+
 @pytest.mark.transports("udp")
 def test_udp_segment_is_refused_at_send_time(world):
     def spoil():

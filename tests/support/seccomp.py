@@ -5,8 +5,8 @@ import platform
 import struct
 
 _NUMBERS = {
-    "x86_64": {"setsockopt": 54, "getsockopt": 55, "memfd_create": 319},
-    "aarch64": {"setsockopt": 208, "getsockopt": 209, "memfd_create": 279},
+    "x86_64": {"sendmsg": 46, "setsockopt": 54, "getsockopt": 55, "memfd_create": 319},
+    "aarch64": {"sendmsg": 211, "setsockopt": 208, "getsockopt": 209, "memfd_create": 279},
 }
 _SECCOMP = {"x86_64": 317, "aarch64": 277}
 

@@ -84,6 +84,7 @@ fn event_tuple(py: Python<'_>, event: Event) -> PyResult<Py<PyAny>> {
         Event::Released { id, lost, unreported } => ("released", id, lost, unreported).into_py_any(py),
         Event::WantsLane { id } => ("wants_lane", id).into_py_any(py),
         Event::DeviceDown(reason) => ("device_down", reason).into_py_any(py),
+        Event::Failed(reason) => ("failed", reason).into_py_any(py),
     }
 }
 
@@ -265,8 +266,9 @@ impl Endpoint {
         self.core(py).map(|core| core.disconnected(id))
     }
 
-    fn close_connections(&self, py: Python<'_>) -> PyResult<()> {
-        self.core(py).map(|core| py.detach(|| core.close_connections()))
+    #[pyo3(signature = (clean = true))]
+    fn close_connections(&self, py: Python<'_>, clean: bool) -> PyResult<()> {
+        self.core(py).map(|core| py.detach(|| core.close_connections(clean)))
     }
 
     fn abort_connections(&self, py: Python<'_>) -> PyResult<()> {

@@ -18,7 +18,11 @@ mod stepper;
 mod transfer;
 mod verbs_info;
 
+use burstwire_core::sys::reserve::Allocator;
 use pyo3::prelude::*;
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator;
 
 #[pymodule(gil_used = true)]
 mod _core {

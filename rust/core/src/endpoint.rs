@@ -1,14 +1,16 @@
 //! An endpoint as the connection manager drives it: control messages in and out, and connections made to order.
 
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use crate::buffer::Returns;
 use crate::connection::{Connection, Terms};
+use crate::operation::outgoing::Ending;
 use crate::progress::Progress;
 use crate::sys::time::{Clock, MILLISECOND};
-use crate::sys::{self, lock};
+use crate::sys::{self, lock, reserve};
 use crate::transport::datagram::completion::{QueuePair, QueueSizes};
 use crate::transport::datagram::device::ud::Fabric;
 use crate::transport::datagram::device::{Address, Device};
@@ -63,6 +65,7 @@ impl Endpoint {
         shm: Option<Arc<Host>>,
         config: Config,
     ) -> io::Result<Arc<Self>> {
+        reserve::replenish();
         let (fabric, queue_pair) = verbs.unzip();
         let queue_pairs = devices.into_iter().map(|device| QueuePair::new(device, config.sizes));
         let queue_pairs = queue_pairs.chain(queue_pair.map(Ok)).collect::<io::Result<_>>()?;
@@ -81,11 +84,30 @@ impl Endpoint {
         });
         if matches!(endpoint.hub.clock, Clock::Real) {
             let (hub, progress) = (endpoint.hub.clone(), endpoint.progress.clone());
-            lock(&endpoint.threads).push(sys::spawn("burstwire-io", move || hub.run())?);
-            lock(&endpoint.threads).push(sys::spawn("burstwire-xfer", move || progress.run())?);
-            endpoint.shm.iter().try_for_each(Host::start)?;
+            endpoint.spawn("burstwire-io", move || hub.run())?;
+            endpoint.spawn("burstwire-xfer", move || progress.run())?;
+            if let Some(host) = endpoint.shm.clone() {
+                // No peer may be given the life word before the thread holds it.
+                let (started, has_started) = std::sync::mpsc::sync_channel::<()>(0);
+                endpoint.spawn("burstwire-bell", move || host.run(|| drop(started)))?;
+                has_started.recv().ok();
+            }
         }
         Ok(endpoint)
+    }
+
+    /// Starts a thread of the endpoint. If that panics, every connection fails, and the manager is told.
+    fn spawn(&self, name: &'static str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+        let hub = self.hub.clone();
+        let thread = sys::spawn(name, move || {
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(body)) {
+                let text = panic.downcast_ref::<String>().map(String::as_str);
+                let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
+                let reason = format!("the thread {name} has failed, which is a bug in burstwire: {text}");
+                hub.inspect(|engine, _| engine.fail_all(reason));
+            }
+        });
+        thread.map(|thread| lock(&self.threads).push(thread))
     }
 
     pub fn fabric(&self) -> Option<Arc<Fabric>> {
@@ -178,10 +200,12 @@ impl Endpoint {
         self.hub.change(|engine, _| engine.fail(id, Error::lost("the peer aborted the connection")));
     }
 
-    /// Starts to close every connection, all at once.
-    pub fn close_connections(&self) {
+    /// Starts to close every connection, all at once. Unless that is `clean`, their peers get what was sent and
+    /// then take them for lost.
+    pub fn close_connections(&self, clean: bool) {
+        let ending = if clean { Ending::Close } else { Ending::Crash };
         self.hub.inspect(|engine, _| engine.unreported = (0, None));
-        self.progress.connections().iter().for_each(|connection| drop(connection.close()));
+        self.progress.connections().iter().for_each(|connection| drop(connection.close_as(ending)));
     }
 
     /// Whether `drain` would return at once.
@@ -220,14 +244,13 @@ impl Endpoint {
         self.abort_connections();
         self.hub.stop();
         self.progress.stop();
+        self.shm.iter().for_each(|host| host.close());
         for thread in std::mem::take(&mut *lock(&self.threads)) {
             thread.join().ok();
         }
         // The connections are all closed, so this lets go of those that were being watched.
         self.progress.round();
-        if let Some(host) = &self.shm {
-            host.close();
-        }
+
         lock(&self.fabric).take();
     }
 

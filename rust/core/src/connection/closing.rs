@@ -28,6 +28,11 @@ impl Connection {
         if self.is_closed() {
             return Err(Error::CLOSED);
         }
+        // A flush does not succeed behind a send that found the peer lost, nor a close behind such a flush.
+        if let Some((bytes, cause)) = self.sending(|side| side.refused.clone()) {
+            self.link.entry().report_unsent(bytes, cause.clone());
+            return Err(cause);
+        }
         self.sending(|side| side.unseen_failure()).map_or_else(|| self.link.entry().confirm(position), Err)
     }
 
@@ -52,7 +57,11 @@ impl Connection {
     /// Stops all use of the connection, and gives the operation that is done when the peer's library holds what
     /// was sent or started. If that is dropped, delivery goes on in the background. `None` if it was closed before.
     pub fn close(self: &Arc<Self>) -> Option<Operation> {
-        self.stop(Ending::Close).then(|| Operation::new(self, Kind::Close, Arc::default()))
+        self.close_as(Ending::Close)
+    }
+
+    pub(crate) fn close_as(self: &Arc<Self>, ending: Ending) -> Option<Operation> {
+        self.stop(ending).then(|| Operation::new(self, Kind::Close, Arc::default()))
     }
 
     /// Also ends a close that is still waiting for its transfers.
@@ -68,7 +77,9 @@ impl Connection {
                 self.mtu();
                 self.receiving(Incoming::close);
             }
-            side.end(ending);
+            if was_open || ending == Ending::Abort {
+                side.end(ending);
+            }
             if was_open && !side.queue.is_empty() {
                 // Two ends that close with transfers under way must not wait for each other to read.
                 self.link.stop_reading();

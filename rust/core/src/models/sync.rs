@@ -1,9 +1,6 @@
 //! `sys::sync` for loom.
 
-use std::io;
-use std::marker::PhantomData;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 pub use loom::sync::atomic::fence;
 pub use loom::sync::{Mutex, MutexGuard};
@@ -37,22 +34,4 @@ atomics!(AtomicBool AtomicU32 AtomicU64 AtomicUsize);
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap()
-}
-
-pub struct JoinHandle<T>(Arc<AtomicBool>, PhantomData<T>);
-
-impl<T> JoinHandle<T> {
-    pub fn is_finished(&self) -> bool {
-        self.0.load(Acquire)
-    }
-}
-
-pub fn spawn(_name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let finished = Arc::<AtomicBool>::default();
-    let handle = JoinHandle(finished.clone(), PhantomData);
-    loom::thread::spawn(move || {
-        body();
-        finished.store(true, Release);
-    });
-    Ok(handle)
 }

@@ -35,6 +35,8 @@ fn message(buffer: Held<dyn SendBuffer>) -> (Held<dyn SendBuffer>, Sending) {
 pub enum Ending {
     Shutdown,
     Close,
+    /// As `Close`, but the peer gets no clean end: the process is dying of an error.
+    Crash,
     Abort,
 }
 
@@ -64,15 +66,28 @@ pub struct Outgoing {
     is_over: bool,
     unseen: Unseen,
     unsent_at_abort: Option<(u64, Error)>,
+    /// The length of the last message that a call could not send because the peer was lost, and the error.
+    pub refused: Option<(u64, Error)>,
     /// Since when the progress thread has seen a call stand still.
     stalled_since: Option<u64>,
 }
 
 impl Outgoing {
     pub fn new(sender: Sender, writer: Writer) -> Self {
-        let (queue, ending, is_ending_due, is_over, unseen, unsent_at_abort, stalled_since) =
+        let (queue, ending, is_ending_due, is_over, unseen, unsent_at_abort, refused, stalled_since) =
             Default::default();
-        Self { sender, writer, queue, ending, is_ending_due, is_over, unseen, unsent_at_abort, stalled_since }
+        Self {
+            sender,
+            writer,
+            queue,
+            ending,
+            is_ending_due,
+            is_over,
+            unseen,
+            unsent_at_abort,
+            refused,
+            stalled_since,
+        }
     }
 
     #[inline(always)]
@@ -135,7 +150,14 @@ impl Outgoing {
             }
             Ok(Step::Done(())) => self.queue.retire(0, Ok(Outcome::Nothing)),
             Ok(step) => return step,
-            Err(error) => self.withdraw(0, error),
+            Err(error) => {
+                if let (Error::Lost(_), Some((_, state)), false) =
+                    (&error, &head.work.message, head.is_transfer())
+                {
+                    self.refused = Some((state.total(), error.clone()));
+                }
+                self.withdraw(0, error);
+            }
         }
         Step::Done(())
     }
@@ -252,6 +274,10 @@ impl Outgoing {
         }
         match self.ending {
             Some(Ending::Abort) => link.abort(),
+            Some(Ending::Crash) => {
+                self.writer.discard();
+                link.crash();
+            }
             _ => link.close(&mut self.sender, &mut self.writer),
         }
         self.is_over = true;

@@ -117,6 +117,8 @@ impl Geometry {
 pub trait Sink {
     /// Fails if nothing more can be sent.
     fn check(&self) -> Result<()>;
+    /// Gets ready for records of `len` bytes in all. Returns `false` if they have to wait.
+    fn reserve(&mut self, len: usize) -> Result<bool>;
     fn written(&self) -> u64;
     /// The reader's position, as last seen or looked up `afresh`.
     fn consumed(&mut self, afresh: bool) -> Result<u64>;

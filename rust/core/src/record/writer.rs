@@ -106,7 +106,8 @@ impl Writer {
         let ready = len <= self.geometry.window.min(self.max_message).min(PART as u64)
             && self.ended.is_none()
             && sink.check().is_ok()
-            && matches!(self.fits_window(sink, len), Ok(true));
+            && matches!(self.fits_window(sink, len), Ok(true))
+            && matches!(sink.reserve(len as usize + 2 * HEADER as usize), Ok(true));
         if ready {
             if let [message] = parts {
                 sink.put(message);
@@ -151,6 +152,12 @@ impl Writer {
         }
         let total = message.total as u64;
         let in_window = total <= self.geometry.window;
+        // A message that fits the window has the memory for all of it before it begins.
+        let left = message.total - message.sent;
+        let len = if in_window { left } else { left.min(STEP) };
+        if !sink.reserve(len + (len / PART + 4) * HEADER as usize)? {
+            return Ok(Step::Blocked);
+        }
         let before = message.sent;
         while message.sent - before < STEP {
             let len = PART.min(message.total - message.sent).min(STEP - (message.sent - before));

@@ -26,6 +26,10 @@ impl Fd {
         self.0.as_raw_fd()
     }
 
+    pub fn duplicate(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self::new)
+    }
+
     pub fn inode(&self) -> io::Result<u64> {
         // SAFETY: `stat` is plain data, for the kernel to fill in.
         unsafe {

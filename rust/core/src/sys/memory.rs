@@ -23,7 +23,7 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn private(len: usize) -> io::Result<Self> {
-        Self::map(len, PRIVATE, -1)
+        Self::map(len, READ_WRITE, PRIVATE, -1)
     }
 
     /// Makes a nameless file whose size can never change.
@@ -42,6 +42,15 @@ impl Mapping {
 
     /// Maps all of a file that may come from a peer. It must be unable to shrink, or a touch could raise SIGBUS.
     pub fn shared(file: &Fd, max_len: usize) -> io::Result<Self> {
+        Self::of_file(file, max_len, READ_WRITE)
+    }
+
+    /// As `shared`, but a write through it faults.
+    pub fn read_only(file: &Fd, max_len: usize) -> io::Result<Self> {
+        Self::of_file(file, max_len, libc::PROT_READ)
+    }
+
+    fn of_file(file: &Fd, max_len: usize, access: i32) -> io::Result<Self> {
         // SAFETY: `stat` and `statfs` are plain data, for the kernel to fill in.
         let (seals, len, kind) = unsafe {
             let seals = checked(libc::fcntl(file.raw(), libc::F_GET_SEALS))?;
@@ -54,12 +63,12 @@ impl Mapping {
         if seals & libc::F_SEAL_SHRINK == 0 || len > max_len || kind != libc::TMPFS_MAGIC {
             return Err(io::Error::other("the peer's memory is not a sealed file of a sane size"));
         }
-        Self::map(len, libc::MAP_SHARED, file.raw())
+        Self::map(len, access, libc::MAP_SHARED, file.raw())
     }
 
-    fn map(len: usize, flags: i32, fd: i32) -> io::Result<Self> {
+    fn map(len: usize, access: i32, flags: i32, fd: i32) -> io::Result<Self> {
         // SAFETY: the kernel chooses the address, so nothing that exists is replaced.
-        let base = unsafe { libc::mmap(null_mut(), len, READ_WRITE, flags, fd, 0) };
+        let base = unsafe { libc::mmap(null_mut(), len, access, flags, fd, 0) };
         let Some(start) = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED) else {
             return Err(io::Error::last_os_error());
         };

@@ -9,6 +9,7 @@ pub mod fork;
 #[cfg_attr(all(test, feature = "loom"), path = "../models/futex.rs")]
 pub mod futex;
 pub mod memory;
+pub mod reserve;
 #[cfg_attr(all(test, feature = "loom"), path = "../models/sync.rs")]
 pub(crate) mod sync;
 pub mod time;

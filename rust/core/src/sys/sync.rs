@@ -2,7 +2,6 @@
 
 pub use std::sync::Mutex;
 pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};
-pub use std::thread::{JoinHandle, yield_now};
+pub use std::thread::yield_now;
 
 pub use super::lock;
-pub(crate) use super::spawn;

@@ -17,6 +17,8 @@ pub trait Monitored: Send + Sync {
     fn fail(&self, reason: Error);
     /// Whether the peer closed in good order, so that its going away is no loss.
     fn peer_has_closed(&self) -> bool;
+    /// Whether the peer has written or read anything since this was last asked.
+    fn peer_has_moved(&self) -> bool;
 }
 
 /// What one tick concludes about a peer.
@@ -36,6 +38,8 @@ pub enum Verdict {
 pub struct Liveness {
     /// Whether any packet has come since the last tick.
     pub heard: bool,
+    /// The ticks since the last packet, and since the last sign of life of any kind.
+    unheard_ticks: u64,
     silent_ticks: u64,
 }
 
@@ -63,15 +67,27 @@ impl Keepalive {
             if peers == 0 { NEVER } else { (self.next_tick + self.interval).max(now + self.interval / 2) };
     }
 
-    /// `key` is a number of the peer's own, which spreads the pings of all `peers` over several ticks.
-    pub fn judge(&self, peer: &mut Liveness, key: u64, connections: usize, peers: usize) -> Verdict {
-        peer.silent_ticks = if std::mem::take(&mut peer.heard) { 0 } else { peer.silent_ticks + 1 };
+    /// `key` is a number of the peer's own, which spreads the pings of all `peers` over several ticks. `has_moved`
+    /// asks its monitored links, which is done only once a ping has gone unanswered.
+    pub fn judge(
+        &self,
+        peer: &mut Liveness,
+        key: u64,
+        connections: usize,
+        peers: usize,
+        has_moved: impl FnOnce() -> bool,
+    ) -> Verdict {
         let first_ping = if peers <= FEW_PEERS { 2 } else { 6 } + key % 3;
-        match peer.silent_ticks {
-            FATAL_TICKS.. => Verdict::Dead,
+        let heard = std::mem::take(&mut peer.heard);
+        peer.unheard_ticks = if heard { 0 } else { peer.unheard_ticks + 1 };
+        // The links' first answer may speak of traffic from long ago.
+        let has_moved = peer.unheard_ticks > first_ping && has_moved() && peer.unheard_ticks > first_ping + 1;
+        peer.silent_ticks = if heard || has_moved { 0 } else { peer.silent_ticks + 1 };
+        match peer.unheard_ticks {
+            _ if peer.silent_ticks >= FATAL_TICKS => Verdict::Dead,
             _ if connections > 1 && (self.ticks + key).is_multiple_of(AUDIT_TICKS) => Verdict::Audit,
             0 => Verdict::Heard,
-            silent if silent >= first_ping => Verdict::Ping,
+            unheard if unheard >= first_ping => Verdict::Ping,
             _ => Verdict::Quiet,
         }
     }

@@ -165,6 +165,12 @@ impl Link {
         }
     }
 
+    /// Delivers what has been written. The peer then takes the connection for lost.
+    pub fn crash(&self) {
+        self.segment().inspect(|segment| segment.set_state(State::Aborted));
+        self.entry().reset_when_delivered();
+    }
+
     pub fn abort(&self) {
         self.segment().inspect(|segment| segment.set_state(State::Aborted));
         self.entry().abort();

@@ -107,8 +107,7 @@ fn owner(packet: &[u8]) -> Option<u64> {
 }
 
 pub fn run(bytes: &[u8]) {
-    // Each stream may hold its capacity, which is a little over 512 KiB.
-    heap::within(8 << 20, || script(&mut Input(bytes)));
+    heap::within(4 << 20, || script(&mut Input(bytes)));
 }
 
 fn script(input: &mut Input) {
@@ -162,4 +161,6 @@ fn script(input: &mut Input) {
     }
     while exposed[0].receive().is_some() {}
     assert_eq!(world.nodes[0].counter("bad_checksum"), spoiled);
+    // Each stream may hold its capacity, which is a little over 512 KiB.
+    assert!(world.nodes[0].counter("queue_bytes") <= 4 << 20);
 }

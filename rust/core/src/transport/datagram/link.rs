@@ -107,6 +107,12 @@ impl Link {
         });
     }
 
+    /// As `close`, but once the peer holds the stream it gets a reset, and no clean end.
+    pub fn reset_when_delivered(&self) {
+        self.inspect(|entry, _| entry.ends_in_reset = true);
+        self.close(|_| {});
+    }
+
     pub fn abort(&self) {
         self.hub.change(|engine, _| engine.abort(self.id));
     }

@@ -1,53 +1,36 @@
 //! An endpoint's side of shared memory: setting links up, and hearing which of them are ready.
 //!
-//! The listener makes the segment and posts it with its ready set. The client maps both, posts its own
-//! ready set, and only then marks itself present. Each parcel's token is the receiver's connection id.
+//! The listener makes the segment and posts it to the client. The client maps it, posts a parcel of its own, and
+//! only then marks itself present.
 
 use std::io;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Release, SeqCst};
 
-use rustc_hash::FxHashMap;
-
-use super::mailbox::{self, Mailbox};
+use super::life::OwnLife;
+use super::mailbox::MAX_FILES;
 use super::ready::ReadySet;
 use super::region::Region;
 use super::segment::{Segment, State};
+use super::setup::{MAX_SEGMENT, Parcel, Setup, missing};
+use crate::Error;
 use crate::record::Geometry;
-use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
-use crate::sys::sync::{AtomicBool, AtomicUsize, JoinHandle, Mutex, lock, spawn, yield_now};
+use crate::sys::sync::{AtomicBool, AtomicUsize, Mutex, lock, yield_now};
 use crate::sys::time::{MICROSECOND, MILLISECOND, NEVER, now};
+use crate::transport::liveness::Monitored;
 use crate::wake::signal::{Observer, Signal};
 use crate::wake::watch::Poller;
 
-/// Well above the segment of the largest window.
-const MAX_SEGMENT: usize = 1 << 33;
+/// The kernel wakes nobody of ours when a peer dies. So while links are in use, the bell's thread reads the peers'
+/// life words this often, or more rarely where they are so many that it would cost.
+const DEATH_WATCH: u64 = 25 * MILLISECOND;
+const WATCH_PER_PEER: u64 = 10 * MICROSECOND;
 
 /// A sender of the first release does not knock, and any peer can clear a knock's mark. So the bell's thread
 /// looks for waiting senders this often, or more rarely where the links are so many that it would cost.
 const KNOCK_SWEEP: u64 = 250 * MILLISECOND;
 const SWEEP_PER_LINK: u64 = 100 * MICROSECOND;
-
-/// A link that is being set up.
-#[derive(Default)]
-struct Pending {
-    link: Option<Arc<Segment>>,
-    parcel: Option<io::Result<Parcel>>,
-}
-
-struct Parcel {
-    ready: Arc<ReadySet>,
-    segment: Option<Mapping>,
-}
-
-struct Setup {
-    mailbox: Mailbox,
-    ready_file: Fd,
-    pending: FxHashMap<u64, Pending>,
-    /// By inode, so that any number of links to one endpoint map its ready set once.
-    peers: FxHashMap<u64, Weak<ReadySet>>,
-}
 
 /// A link that is in use, and who hears of its marks in the ready set.
 pub(super) struct Slot {
@@ -69,55 +52,30 @@ impl Slot {
 struct Slots {
     all: Vec<Option<Slot>>,
     free: Vec<u16>,
+    /// Whether the bell's thread has a timer, which it needs only while slots are taken.
+    is_timed: bool,
 }
 
 pub struct Host {
     ready: ReadySet,
+    /// `None` in the loom models.
+    life: Option<OwnLife>,
     spin_time: u64,
     /// `None` once closed.
     setup: Mutex<Option<Setup>>,
     slots: Mutex<Slots>,
     sleepers: AtomicUsize,
     closed: AtomicBool,
-    /// Turns the doorbell, a futex, into notifications of signals.
-    bell: Mutex<Option<JoinHandle<()>>>,
+    /// Whether the bell's thread is in `run`.
+    is_running: AtomicBool,
 }
 
-fn missing() -> io::Error {
-    io::Error::other("the peer's shared memory did not arrive; is this process out of descriptors?")
-}
+/// Clears a flag when its scope ends, even by a panic.
+struct Lowering<'a>(&'a AtomicBool);
 
-impl Setup {
-    fn take_parcel(&mut self, id: u64) -> io::Result<Parcel> {
-        let Self { mailbox, pending, peers, .. } = self;
-        if pending.get(&id).is_some_and(|waiting| waiting.parcel.is_none()) {
-            mailbox.collect(|token, files| {
-                if let Some(waiting) = pending.get_mut(&token) {
-                    waiting.parcel.get_or_insert_with(|| Self::unpack(peers, &files));
-                }
-            });
-        }
-        pending.get_mut(&id).and_then(|waiting| waiting.parcel.take()).unwrap_or_else(|| Err(missing()))
-    }
-
-    fn unpack(peers: &mut FxHashMap<u64, Weak<ReadySet>>, files: &[Fd]) -> io::Result<Parcel> {
-        let file = files.first().ok_or_else(missing)?;
-        let inode = file.inode()?;
-        let ready = match peers.get(&inode).and_then(Weak::upgrade) {
-            Some(ready) => ready,
-            None => {
-                let ready = Arc::new(ReadySet::new(Mapping::shared(file, ReadySet::SIZE)?)?);
-                if peers.len() == peers.capacity() {
-                    peers.retain(|_, ready| ready.strong_count() > 0);
-                }
-                peers.insert(inode, Arc::downgrade(&ready));
-                ready
-            }
-        };
-        Ok(Parcel {
-            ready,
-            segment: files.get(1).map(|file| Mapping::shared(file, MAX_SEGMENT)).transpose()?,
-        })
+impl Drop for Lowering<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, SeqCst);
     }
 }
 
@@ -125,17 +83,18 @@ impl Host {
     pub fn open(endpoint: u64, spin_time: u64) -> io::Result<Arc<Self>> {
         let ready_file = Mapping::create_file(ReadySet::SIZE)?;
         let ready = ReadySet::new(Mapping::shared(&ready_file, ReadySet::SIZE)?)?;
-        let (pending, peers, slots, sleepers, closed, bell) = Default::default();
-        let setup = Mutex::new(Some(Setup { mailbox: Mailbox::open(endpoint)?, ready_file, pending, peers }));
-        Ok(Arc::new(Self { ready, spin_time, setup, slots, sleepers, closed, bell }))
+        let (life, life_file) = OwnLife::new()?;
+        let (slots, sleepers, closed, is_running) = Default::default();
+        let setup = Mutex::new(Some(Setup::new(endpoint, ready_file, life_file)?));
+        Ok(Arc::new(Self { ready, life: Some(life), spin_time, setup, slots, sleepers, closed, is_running }))
     }
 
     /// A host that sets no links up, and has one slot.
     #[cfg(all(test, feature = "loom"))]
     pub(super) fn with_slot(ready: ReadySet, slot: Slot) -> Arc<Self> {
-        let slots = Mutex::new(Slots { all: vec![Some(slot)], free: Vec::new() });
-        let (setup, sleepers, closed, bell) = Default::default();
-        Arc::new(Self { ready, spin_time: 0, setup, slots, sleepers, closed, bell })
+        let slots = Mutex::new(Slots { all: vec![Some(slot)], ..Slots::default() });
+        let (life, setup, sleepers, closed, is_running) = Default::default();
+        Arc::new(Self { ready, life, spin_time: 0, setup, slots, sleepers, closed, is_running })
     }
 
     fn with_setup<R>(&self, action: impl FnOnce(&mut Setup) -> io::Result<R>) -> io::Result<R> {
@@ -161,13 +120,12 @@ impl Host {
                 let slot =
                     slots.all.len().try_into().map_err(|_| io::Error::other("65536 links are in use"))?;
                 slots.all.push(None);
-                // The bell's thread has no timer while there are no slots.
-                if slot == 0 {
-                    self.ready.wake();
-                }
                 slot
             }
         };
+        if !std::mem::replace(&mut slots.is_timed, true) {
+            self.ready.wake();
+        }
         let link = Arc::new(Segment::new(segment, geometry, side, slot));
         setup.pending.entry(id).or_default().link = Some(link.clone());
         Ok(link)
@@ -185,18 +143,20 @@ impl Host {
     pub fn offer(&self, id: u64, endpoint: u64, remote_id: u64, window: u64) -> io::Result<()> {
         let file = Mapping::create_file(Segment::size(Geometry::shared(window)))?;
         self.with_setup(|setup| {
+            // The client's parcel will take as many, with its socket in the place of `file`.
+            setup.check_descriptors(MAX_FILES - 1)?;
             self.add_link(setup, id, Mapping::shared(&file, MAX_SEGMENT)?, window, 0)?.set_state(State::Open);
-            mailbox::post(endpoint, remote_id, &[&setup.ready_file, &file])
+            setup.post(endpoint, remote_id, Some(&file))
         })
     }
 
     /// The client's second step, on the reply. After an error, `discard`.
     pub fn join(&self, id: u64, endpoint: u64, remote_id: u64, window: u64) -> io::Result<()> {
         self.with_setup(|setup| {
-            let Parcel { ready, segment } = setup.take_parcel(id)?;
+            let Parcel { peer, segment } = setup.take_parcel(id).ok_or_else(missing)??;
             let link = self.add_link(setup, id, segment.ok_or_else(missing)?, window, 1)?;
-            link.peer_ready.get_or_init(|| ready);
-            mailbox::post(endpoint, remote_id, &[&setup.ready_file])?;
+            link.peer.get_or_init(|| peer);
+            setup.post(endpoint, remote_id, None)?;
             link.set_state(State::Open);
             Ok(())
         })
@@ -214,10 +174,13 @@ impl Host {
     #[doc(hidden)]
     pub fn joined_memory(&self, id: u64) -> Option<[*mut [u8]; 2]> {
         let link = lock(&self.setup).as_ref()?.pending.get(&id)?.link.clone()?;
-        Some([link.region.raw(), link.peer_ready.get()?.0.raw()])
+        Some([link.region.raw(), link.peer.get()?.ready.0.raw()])
     }
 
     /// Takes a joined link for use. Until `retire`, its marks go to `signal`, and its peer's knocks to `knock`.
+    ///
+    /// The client may have sent and gone by now, so a lack of descriptors or memory must not fail this. The link
+    /// then stays pending, and the bell's thread unpacks its parcel later.
     pub(crate) fn take(
         &self,
         id: u64,
@@ -226,11 +189,16 @@ impl Host {
     ) -> io::Result<Arc<Segment>> {
         self.with_setup(|setup| {
             let link = setup.pending.get(&id).and_then(|waiting| waiting.link.clone()).ok_or_else(missing)?;
-            if link.peer_ready.get().is_none() {
-                let ready = setup.take_parcel(id)?.ready;
-                link.peer_ready.get_or_init(|| ready);
+            if link.peer.get().is_none()
+                && let Some(parcel) = setup.take_parcel(id).transpose()?
+            {
+                link.peer.get_or_init(|| parcel.peer);
             }
-            setup.pending.remove(&id);
+            if link.peer.get().is_some() {
+                setup.pending.remove(&id);
+            } else {
+                link.lacks_peer.store(true, Release);
+            }
             // The peer may have knocked already.
             lock(&self.slots).all[usize::from(link.slot)]
                 .insert(Slot { segment: link.clone(), signal, knock })
@@ -239,29 +207,54 @@ impl Host {
         })
     }
 
+    /// Does nothing to a link that has been taken.
     pub fn discard(&self, id: u64) {
-        let link = lock(&self.setup).as_mut().and_then(|setup| setup.pending.remove(&id)?.link);
-        if let Some(link) = link {
-            link.set_state(State::Aborted);
-            self.retire(&link);
+        let mut setup = lock(&self.setup);
+        let is_taken = |link: &Arc<Segment>| link.lacks_peer.load(SeqCst);
+        let Some(setup) = setup.as_mut() else { return };
+        if !setup.pending.get(&id).is_some_and(|waiting| waiting.link.iter().any(is_taken))
+            && let Some(link) = setup.pending.remove(&id).and_then(|waiting| waiting.link)
+        {
+            // A client that never joined stays absent, or the listener would take the link for its choice.
+            if link.was_open() {
+                link.set_state(State::Aborted);
+            }
+            self.free_slot(&link);
         }
     }
 
-    pub(crate) fn retire(&self, link: &Segment) {
+    pub(crate) fn retire(&self, link: &Arc<Segment>) {
+        if link.lacks_peer.load(SeqCst)
+            && let Some(setup) = lock(&self.setup).as_mut()
+        {
+            setup.pending.retain(|_, waiting| !waiting.link.iter().any(|other| Arc::ptr_eq(other, link)));
+        }
+        self.free_slot(link);
+    }
+
+    fn free_slot(&self, link: &Segment) {
         let mut slots = lock(&self.slots);
         slots.all[usize::from(link.slot)] = None;
         slots.free.push(link.slot);
     }
 
-    /// Starts the thread that polls the ready set while its watchers sleep. It runs until `close`.
-    pub(crate) fn start(self: &Arc<Self>) -> io::Result<()> {
-        let host = self.clone();
-        *lock(&self.bell) = Some(spawn("burstwire-bell", move || host.answer_bell())?);
-        Ok(())
+    /// The body of the bell's thread, which polls the ready set while its watchers sleep, and holds the life word.
+    /// It calls `started` once it does, and returns after `close`.
+    pub(crate) fn run(&self, started: impl FnOnce()) {
+        self.is_running.store(true, SeqCst);
+        let _running = Lowering(&self.is_running);
+        let body = || {
+            started();
+            self.answer_bell();
+        };
+        match &self.life {
+            Some(life) => life.hold(body),
+            None => body(),
+        }
     }
 
     fn answer_bell(&self) {
-        let mut last_sweep = now();
+        let (mut next_watch, mut next_sweep) = (now() + DEATH_WATCH, now() + KNOCK_SWEEP);
         loop {
             let mut ticket = self.ready.ticket();
             if self.sleepers.load(SeqCst) > 0 {
@@ -271,32 +264,72 @@ impl Host {
                 return;
             }
             self.poll();
-            let (slots, now) = (lock(&self.slots), now());
-            let interval = KNOCK_SWEEP.max(slots.all.len() as u64 * SWEEP_PER_LINK);
-            if now >= last_sweep + interval {
-                last_sweep = now;
-                slots
-                    .all
-                    .iter()
-                    .flatten()
-                    .filter(|slot| slot.segment.peer_waits())
-                    .for_each(|slot| slot.knock.changed());
+            let now = now();
+            let is_due = self.life.is_some() && now >= next_watch;
+            if is_due {
+                next_watch = now + DEATH_WATCH.max(self.watch_peers() as u64 * WATCH_PER_PEER);
             }
-            let timeout = if slots.all.is_empty() { NEVER } else { last_sweep + interval - now };
+            let mut slots = lock(&self.slots);
+            if now >= next_sweep {
+                next_sweep = now + KNOCK_SWEEP.max(slots.all.len() as u64 * SWEEP_PER_LINK);
+                let waiting = slots.all.iter().flatten().filter(|slot| slot.segment.peer_waits());
+                waiting.for_each(|slot| slot.knock.changed());
+            }
+            slots.is_timed = slots.all.len() > slots.free.len() || (slots.is_timed && !is_due);
+            let timeout = if slots.is_timed { next_watch.saturating_sub(now) } else { NEVER };
             drop(slots);
             self.ready.sleep(ticket, timeout);
         }
     }
 
+    /// Wakes whoever waits on a peer that has died, or on a parcel that has now come. Returns the count of peers.
+    fn watch_peers(&self) -> usize {
+        let mut setup = lock(&self.setup);
+        let Some(setup) = setup.as_mut() else { return 0 };
+        let has_completed = Self::complete_links(setup);
+        if setup.peers.find_deaths() || has_completed {
+            let slots = lock(&self.slots);
+            for slot in
+                slots.all.iter().flatten().filter(|slot| has_completed || slot.segment.peer_has_died())
+            {
+                slot.segment.wake_ourselves();
+                slot.signal.notify();
+            }
+        }
+        setup.peers.count()
+    }
+
+    /// Gives their peers to the links that were taken without. Returns whether it could for any.
+    fn complete_links(setup: &mut Setup) -> bool {
+        let links = setup.pending.iter().filter_map(|(&id, waiting)| Some((id, waiting.link.as_ref()?)));
+        let lacking: Vec<_> = links
+            .filter(|(_, link)| link.lacks_peer.load(SeqCst))
+            .map(|(id, link)| (id, link.clone()))
+            .collect();
+        if !lacking.is_empty() {
+            setup.collect();
+        }
+        let before = setup.pending.len();
+        for (id, link) in lacking {
+            match setup.take_collected(id) {
+                Some(Ok(parcel)) => drop(link.peer.set(parcel.peer)),
+                Some(Err(error)) => link.fail(Error::protocol(&error.to_string())),
+                None => continue,
+            }
+            setup.pending.remove(&id);
+            link.lacks_peer.store(false, Release);
+            link.mark_peer();
+        }
+        setup.pending.len() < before
+    }
+
     pub fn close(&self) {
         lock(&self.setup).take();
         self.closed.store(true, SeqCst);
-        if let Some(thread) = lock(&self.bell).take() {
-            // Peers can write the bell's word too, so one wake-up is not certain to be heard.
-            while !thread.is_finished() {
-                self.ready.wake();
-                yield_now();
-            }
+        // Peers can write the bell's word too, so one wake-up is not certain to be heard.
+        while self.is_running.load(SeqCst) {
+            self.ready.wake();
+            yield_now();
         }
     }
 }

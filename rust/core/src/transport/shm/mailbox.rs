@@ -8,7 +8,8 @@ use socket2::{Domain, MsgHdr, SockAddr, SockRef, Socket, Type};
 use crate::sys::checked;
 use crate::sys::fd::Fd;
 
-const MAX_FILES: usize = 2;
+/// An even number, so that `Rights` has no padding.
+pub const MAX_FILES: usize = 4;
 /// Senders that have connected but not yet spoken. Any local user can, so the oldest are dropped.
 const MAX_SILENT: usize = 32;
 const BACKLOG: i32 = 4096;
@@ -23,6 +24,8 @@ struct Rights {
 pub struct Mailbox {
     listener: Fd,
     silent: Vec<Fd>,
+    /// The sender of a parcel that could not be taken yet.
+    kept: Option<Fd>,
 }
 
 fn name(endpoint: u64) -> io::Result<SockAddr> {
@@ -54,7 +57,8 @@ pub fn post(endpoint: u64, token: u64, files: &[&Fd]) -> io::Result<()> {
         .map(drop)
 }
 
-fn receive(sender: &Fd) -> io::Result<(u64, Vec<Fd>)> {
+/// Leaves the parcel in its socket. The files are `None` if this process has no descriptors for all of them.
+fn peek(sender: &Fd) -> io::Result<(u64, Option<Vec<Fd>>)> {
     let mut token = [0; 8];
     let mut buffer = libc::iovec { iov_base: token.as_mut_ptr().cast(), iov_len: token.len() };
     // SAFETY: zeros are valid for both structs. The header points at locals that outlive the call, and the
@@ -63,10 +67,12 @@ fn receive(sender: &Fd) -> io::Result<(u64, Vec<Fd>)> {
         let (mut header, mut rights): (libc::msghdr, Rights) = std::mem::zeroed();
         (header.msg_iov, header.msg_iovlen) = (&raw mut buffer, 1);
         (header.msg_control, header.msg_controllen) = ((&raw mut rights).cast(), size_of::<Rights>() as _);
-        checked(libc::recvmsg(sender.raw(), &mut header, libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC))?;
+        let flags = libc::MSG_PEEK | libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC;
+        checked(libc::recvmsg(sender.raw(), &mut header, flags))?;
         let listed = rights.header.cmsg_len.saturating_sub(size_of::<libc::cmsghdr>()) / size_of::<RawFd>();
         let count = if rights.header.cmsg_type == libc::SCM_RIGHTS { listed } else { 0 };
-        rights.files.iter().take(count).filter_map(|&fd| Fd::opened(fd).ok()).collect()
+        let files = rights.files.iter().take(count).filter_map(|&fd| Fd::opened(fd).ok()).collect();
+        Some(files).filter(|_| header.msg_flags & libc::MSG_CTRUNC == 0 || count == MAX_FILES)
     };
     Ok((u64::from_le_bytes(token), files))
 }
@@ -76,24 +82,30 @@ impl Mailbox {
         let listener = socket()?;
         SockRef::from(&listener).bind(&name(endpoint)?)?;
         SockRef::from(&listener).listen(BACKLOG)?;
-        Ok(Self { listener, silent: Vec::new() })
+        Ok(Self { listener, silent: Vec::new(), kept: None })
     }
 
-    /// Hands every parcel that has come to `found`, one at a time, so that few descriptors are ever open.
-    pub fn collect(&mut self, mut found: impl FnMut(u64, Vec<Fd>)) {
-        let earlier = std::mem::take(&mut self.silent);
+    /// Hands every parcel that has come to `take`, one at a time, so that few descriptors are ever open. A parcel
+    /// for which that returns `false` is kept, and the next call starts with it.
+    pub fn collect(&mut self, mut take: impl FnMut(u64, Option<&[Fd]>) -> bool) {
+        let mut earlier = std::mem::take(&mut self.silent).into_iter();
         let accept = || SockRef::from(&self.listener).accept().ok().map(|(socket, _)| Fd::new(socket));
-        for sender in earlier.into_iter().chain(std::iter::from_fn(accept).take(BACKLOG as usize + 1)) {
-            match receive(&sender) {
-                Ok((token, files)) => found(token, files),
+        let newer = std::iter::from_fn(accept).take(BACKLOG as usize + 1);
+        for sender in self.kept.take().into_iter().chain(&mut earlier).chain(newer) {
+            match peek(&sender) {
+                Ok((token, files)) if !take(token, files.as_deref()) => {
+                    self.kept = Some(sender);
+                    break;
+                }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     if self.silent.len() == MAX_SILENT {
                         self.silent.remove(0);
                     }
                     self.silent.push(sender);
                 }
-                Err(_) => {}
+                _ => {}
             }
         }
+        self.silent.extend(earlier);
     }
 }

@@ -4,14 +4,17 @@
 #![allow(unsafe_code)]
 
 mod host;
+mod life;
 mod mailbox;
 #[cfg(all(test, feature = "loom"))]
 mod models;
+mod peer;
 mod ready;
 #[cfg_attr(all(test, feature = "loom"), path = "models/region.rs")]
 mod region;
 mod ring;
 mod segment;
+mod setup;
 mod strategy;
 
 pub use self::host::Host;

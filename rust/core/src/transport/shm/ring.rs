@@ -157,6 +157,7 @@ impl Producer {
         let result = action(self);
         if self.cursor.position != before {
             self.cursor.segment.wake_peer(Interest::Data);
+            self.cursor.segment.show_activity(true, self.cursor.position);
             if self.cursor.position >= self.populate_at {
                 self.populate();
             }
@@ -178,6 +179,11 @@ impl Sink for Producer {
         } else {
             failure.map_or(Ok(()), Err)
         }
+    }
+
+    #[inline(always)]
+    fn reserve(&mut self, _len: usize) -> Result<bool> {
+        Ok(!self.cursor.segment.lacks_peer.load(Acquire))
     }
 
     #[inline(always)]
@@ -293,6 +299,7 @@ impl Source for Consumer {
     #[inline(always)]
     fn advance(&mut self, record: Record) {
         self.cursor.advance(record);
+        self.cursor.segment.show_activity(false, self.cursor.position);
         self.vast_left = match record {
             Record::Begin(total @ VAST..) => total,
             Record::Part(len) => self.vast_left.saturating_sub(len as u64),

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, OnceLock};
 
-use super::ready::ReadySet;
+use super::peer::Peer;
 use super::region::{Bytes, Header, Region};
 use crate::Error;
 use crate::record::Geometry;
@@ -38,8 +38,17 @@ pub(super) struct Side {
     flags: Line<Flags>,
 }
 
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Layout {
+    sides: [Side; 2],
+    /// For each side, its positions in the ring that it reads and in the one that it writes. They order nothing, and
+    /// only show that it is alive. Release 0.1.0 leaves them at 0.
+    activity: [[Line<std::sync::atomic::AtomicU64>; 2]; 2],
+}
+
 // SAFETY: it is all atomics.
-unsafe impl Header for [Side; 2] {}
+unsafe impl Header for Layout {}
 
 #[derive(Default)]
 #[repr(C)]
@@ -61,12 +70,15 @@ pub enum State {
 }
 
 pub struct Segment {
-    pub(super) region: Region<[Side; 2]>,
+    pub(super) region: Region<Layout>,
     pub geometry: Geometry,
     /// 0 for the side that made the segment.
     side: usize,
     pub(super) slot: u16,
-    pub(super) peer_ready: OnceLock<Arc<ReadySet>>,
+    pub(super) peer: OnceLock<Arc<Peer>>,
+    /// The link is in use, but the peer's parcel could not be unpacked yet. Nothing is sent meanwhile, because the
+    /// peer may be dead.
+    pub(super) lacks_peer: AtomicBool,
     failure: OnceLock<Error>,
     /// For each interest, whether `arm_watch` has been called since `has_fired` last said so.
     is_watched: [AtomicBool; 2],
@@ -74,6 +86,8 @@ pub struct Segment {
     pub(super) owes_knock: AtomicBool,
     /// The peer's `knocks`, as last seen.
     knocks_seen: std::sync::atomic::AtomicU32,
+    /// The sum of the peer's `activity`, as last seen.
+    activity_seen: std::sync::atomic::AtomicU64,
 }
 
 impl Segment {
@@ -81,18 +95,20 @@ impl Segment {
         HEADER + 2 * geometry.capacity as usize
     }
 
-    pub(super) fn new(region: Region<[Side; 2]>, geometry: Geometry, side: usize, slot: u16) -> Self {
+    pub(super) fn new(region: Region<Layout>, geometry: Geometry, side: usize, slot: u16) -> Self {
         assert_eq!(region.size(), Self::size(geometry));
         let segment = Self {
             region,
             geometry,
             side,
             slot,
-            peer_ready: OnceLock::new(),
+            peer: OnceLock::new(),
+            lacks_peer: false.into(),
             failure: OnceLock::new(),
             is_watched: Default::default(),
             owes_knock: false.into(),
             knocks_seen: 0.into(),
+            activity_seen: 0.into(),
         };
         segment.ours().flags.0.slot.store(slot.into(), Relaxed);
         segment
@@ -100,8 +116,8 @@ impl Segment {
 
     #[inline]
     fn sides(&self) -> &[Side; 2] {
-        const { assert!(size_of::<[Side; 2]>() <= HEADER) };
-        self.region.header()
+        const { assert!(size_of::<Layout>() <= HEADER) };
+        &self.region.header().sides
     }
 
     #[inline]
@@ -130,6 +146,11 @@ impl Segment {
         self.wake_peer(Interest::Room);
     }
 
+    #[inline(always)]
+    pub(super) fn show_activity(&self, outgoing: bool, position: u64) {
+        self.region.header().activity[self.side & 1][usize::from(outgoing)].0.store(position, Relaxed);
+    }
+
     #[inline]
     pub fn peer_state(&self) -> State {
         match self.theirs().flags.0.state.load(Acquire) {
@@ -140,6 +161,11 @@ impl Segment {
         }
     }
 
+    /// Whether this side has ever marked itself present.
+    pub(super) fn was_open(&self) -> bool {
+        self.ours().flags.0.state.load(Relaxed) != 0
+    }
+
     pub fn set_state(&self, state: State) {
         self.ours().flags.0.state.store(state as u32, Release);
         self.wake_peer(Interest::Data);
@@ -147,8 +173,14 @@ impl Segment {
     }
 
     #[inline]
+    pub(super) fn peer_has_died(&self) -> bool {
+        self.peer.get().is_some_and(|peer| peer.has_died())
+    }
+
+    /// Every write asks this first, so whatever is in the ring has been held by a living peer.
+    #[inline]
     pub(super) fn is_healthy(&self) -> bool {
-        self.peer_state() == State::Open && self.failure.get().is_none()
+        self.peer_state() == State::Open && self.failure.get().is_none() && !self.peer_has_died()
     }
 
     /// Why the peer will write no more, unless it ended its stream first.
@@ -156,7 +188,8 @@ impl Segment {
         if self.peer_state() == State::Aborted {
             return Some(Error::lost("the peer aborted the connection"));
         }
-        self.failure.get().cloned()
+        let death = || self.peer_has_died().then(|| Error::lost("the peer is gone: its process has ended"));
+        self.failure.get().cloned().or_else(death)
     }
 
     /// Returns the ticket for `sleep`.
@@ -183,11 +216,11 @@ impl Segment {
     fn knock(&self, interest: Interest) {
         if interest == Interest::Room
             && self.owes_knock.swap(false, Relaxed)
-            && let Some(ready) = self.peer_ready.get()
+            && let Some(peer) = self.peer.get()
         {
             self.ours().flags.0.knocks.fetch_add(1, SeqCst);
-            ready.mark(self.theirs().flags.0.slot.load(Relaxed) as u16);
-            ready.wake();
+            self.mark_peer();
+            peer.ready.wake();
         }
     }
 
@@ -211,14 +244,15 @@ impl Segment {
     #[inline]
     pub(super) fn wake_peer(&self, interest: Interest) {
         fence(SeqCst);
-        let flags = &self.theirs().flags.0;
-        let word = &flags.waits[interest as usize];
-        if word.load(Relaxed) & WAITERS != 0
-            && wake_word(word) & WATCH != 0
-            && let Some(ready) = self.peer_ready.get()
-        {
-            ready.mark(flags.slot.load(Relaxed) as u16);
+        let word = &self.theirs().flags.0.waits[interest as usize];
+        if word.load(Relaxed) & WAITERS != 0 && wake_word(word) & WATCH != 0 {
+            self.mark_peer();
         }
+    }
+
+    /// Marks the link in the peer's ready set.
+    pub(super) fn mark_peer(&self) {
+        self.peer.get().inspect(|peer| peer.ready.mark(self.theirs().flags.0.slot.load(Relaxed) as u16));
     }
 
     /// Wakes this side's threads. The caller tells its watch sets.
@@ -244,6 +278,12 @@ impl Monitored for Segment {
 
     fn peer_has_closed(&self) -> bool {
         self.peer_state() == State::Closed
+    }
+
+    fn peer_has_moved(&self) -> bool {
+        let [read, written] = &self.region.header().activity[!self.side & 1];
+        let activity = read.0.load(Relaxed).wrapping_add(written.0.load(Relaxed));
+        self.activity_seen.swap(activity, Relaxed) != activity
     }
 }
 

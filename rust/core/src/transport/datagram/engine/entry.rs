@@ -8,7 +8,7 @@ use crate::record::{Geometry, HEADER, Record, Sink, Source};
 use crate::sys::time::{NEVER, SECOND};
 use crate::transport::datagram::device::Address;
 use crate::transport::datagram::reliable::Channel;
-use crate::transport::datagram::reliable::queue::BlockPool;
+use crate::transport::datagram::reliable::blocks::BlockPool;
 use crate::transport::liveness::Monitored;
 use crate::wake::signal::{Observer, Signal};
 use crate::{Error, Result};
@@ -38,6 +38,8 @@ pub struct Entry {
     pub established: bool,
     /// Nobody waits for the close; the entry goes when that is finished.
     pub orphaned: bool,
+    /// The peer is to take the end of the connection for a loss.
+    pub ends_in_reset: bool,
     pub(super) reported_early: bool,
     pub(super) heard: bool,
     pub(super) queued: bool,
@@ -66,6 +68,7 @@ impl Entry {
             closed_at: None,
             established: false,
             orphaned: false,
+            ends_in_reset: false,
             reported_early: false,
             heard: false,
             queued: false,
@@ -152,7 +155,9 @@ impl Entry {
 
     pub fn begin_close(&mut self, now: u64) {
         self.closed_at = Some(now);
-        self.stop_reading();
+        if !self.ends_in_reset {
+            self.stop_reading();
+        }
         self.signal.notify();
     }
 
@@ -171,6 +176,8 @@ impl Entry {
         let sender = &self.channel.sender;
         let told = if sender.abandoned {
             sender.stop_confirmed || sender.pto_count >= LAST_ACKS
+        } else if self.ends_in_reset {
+            sender.delivered == sender.written
         } else {
             sender.stop_confirmed && sender.delivered == sender.written
         };
@@ -211,6 +218,12 @@ impl Sink for Stream<'_> {
         } else {
             Ok(())
         }
+    }
+
+    #[inline(always)]
+    fn reserve(&mut self, len: usize) -> Result<bool> {
+        let has_memory = self.blocks.reserve(len) && self.entry.unconfirmed.try_reserve(1).is_ok();
+        if has_memory { Ok(true) } else { Err(Error::NoMemory(len)) }
     }
 
     #[inline(always)]

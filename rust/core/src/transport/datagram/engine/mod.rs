@@ -21,11 +21,12 @@ pub use self::peers::PeerPath;
 use self::peers::Peers;
 use crate::Error;
 use crate::counters::counters;
-use crate::sys::time::{MICROSECOND, NEVER};
+use crate::sys::reserve;
+use crate::sys::time::{MICROSECOND, NEVER, SECOND};
 use crate::transport::datagram::completion::QueuePair;
 use crate::transport::datagram::device::{Address, Received};
 use crate::transport::datagram::reliable::ChannelStats;
-use crate::transport::datagram::reliable::queue::BlockPool;
+use crate::transport::datagram::reliable::blocks::BlockPool;
 use crate::transport::datagram::wire;
 use crate::transport::liveness::Keepalive;
 use crate::wake::signal::Signal;
@@ -34,6 +35,8 @@ use crate::wake::signal::Signal;
 const MAX_EVENTS: usize = 16384;
 /// How soon a device that was full is tried again.
 const DEVICE_RETRY: u64 = 100 * MICROSECOND;
+/// Blocks that go unused for this long are given back to the system.
+const TRIM_EVERY: u64 = SECOND;
 
 counters! {
     EngineStats {
@@ -82,6 +85,8 @@ pub enum Event {
         unreported: u64,
     },
     DeviceDown(String),
+    /// A thread of the library has panicked. Every connection has failed, and the endpoint must be closed.
+    Failed(String),
     /// The connection asks for an RC queue pair. `Rdma::use_lane` or `Rdma::give_up` must answer.
     WantsLane {
         id: u64,
@@ -102,6 +107,7 @@ pub(crate) struct Engine {
     peers: Peers,
     keepalive: Keepalive,
     blocks: BlockPool,
+    trim_at: u64,
     /// Lazy: an owner that wants a later time leaves its entry, and sets a new one when that comes up.
     timers: BinaryHeap<Reverse<(u64, Timer)>>,
     /// Connections with something to do, in turn, and those among them that found their device full.
@@ -133,6 +139,7 @@ impl Engine {
             peers: Peers::default(),
             keepalive: Keepalive::new(peer_timeout),
             blocks: BlockPool::default(),
+            trim_at: NEVER,
             timers: BinaryHeap::new(),
             runnable: VecDeque::new(),
             starved: Vec::new(),
@@ -168,6 +175,11 @@ impl Engine {
         }
         if now >= self.keepalive.next_tick {
             self.keepalive_tick(now);
+            reserve::replenish();
+        }
+        if now >= self.trim_at {
+            self.trim_at = NEVER;
+            self.blocks.trim();
         }
     }
 
@@ -192,7 +204,10 @@ impl Engine {
         };
         let timer =
             if self.runnable.is_empty() { self.timers.peek().map_or(NEVER, |next| next.0.0) } else { now };
-        timer.min(retry).min(self.keepalive.next_tick)
+        if self.blocks.has_surplus() {
+            self.trim_at = self.trim_at.min(now + TRIM_EVERY);
+        }
+        timer.min(retry).min(self.keepalive.next_tick).min(self.trim_at)
     }
 
     /// Queues a connection for the next `transmit`.
@@ -258,18 +273,24 @@ impl Engine {
         self.touch(id);
     }
 
+    pub fn fail_all(&mut self, reason: String) {
+        self.ids(|_| true).into_iter().for_each(|id| self.fail(id, Error::lost(&reason)));
+        self.report(Event::Failed(reason));
+    }
+
     /// Forgets a connection at once, and tells the peer so.
     pub fn abort(&mut self, id: u64) {
-        if let Some(entry) = self.entries.get(&id).filter(|entry| entry.failure.is_none()) {
-            self.send_packet(entry.route, wire::reset(entry.remote_id, self.id), 0, 0);
-        }
+        self.entry(id).into_iter().for_each(|entry| entry.ends_in_reset = true);
         self.remove(id);
     }
 
-    /// Forgets a connection. The peer finds out when it next asks.
+    /// Forgets a connection. Unless that `ends_in_reset`, the peer finds out when it next asks.
     pub fn remove(&mut self, id: u64) {
         self.leave_peer(id);
         let Some(mut entry) = self.entries.remove(&id) else { return };
+        if entry.ends_in_reset && entry.failure.is_none() {
+            self.send_packet(entry.route, wire::reset(entry.remote_id, self.id), 0, 0);
+        }
         let unconfirmed = entry.unconfirmed();
         self.stats.unconfirmed_bytes += unconfirmed.unwrap_or(0);
         let unreported = unconfirmed.filter(|_| entry.orphaned);
@@ -318,6 +339,7 @@ impl Engine {
         self.queue_pairs.iter().for_each(|queue_pair| ring.add(&queue_pair.stats()));
         let connections = self.entries.values().filter(|entry| entry.established).count();
         let mut all = vec![("connections", connections as u64), ("peers", self.peers.count() as u64)];
+        all.push(("queue_bytes", self.blocks.size() as u64));
         all.extend([self.stats.list(), channels.list(), ring.list()].concat());
         self.queue_pairs.iter_mut().for_each(|queue_pair| all.extend(queue_pair.device().counters()));
         all

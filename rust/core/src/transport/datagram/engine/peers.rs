@@ -140,7 +140,10 @@ impl Engine {
         self.keepalive.tick(count, now);
         let (mut quiet, mut dead) = (Vec::new(), Vec::new());
         for (&key, peer) in &mut self.peers.by_key {
-            match self.keepalive.judge(&mut peer.liveness, key, peer.members.len(), count) {
+            let links = peer.members.iter().filter_map(|id| self.entries.get(id)?.monitored.as_ref());
+            // Every link is asked, so that none speaks of the same traffic at the next tick.
+            let has_moved = || links.filter(|link| link.peer_has_moved()).count() > 0;
+            match self.keepalive.judge(&mut peer.liveness, key, peer.members.len(), count, has_moved) {
                 Verdict::Dead => dead.extend(peer.members.first().map(|&id| (key, id))),
                 Verdict::Audit => {
                     quiet.extend(std::iter::repeat_n(key, peer.members.len().min(AUDIT_MEMBERS)))

@@ -3,9 +3,10 @@
 //! Acks name packet numbers, which never repeat, and data carries stream offsets. So a resend can be cut
 //! again for a smaller MTU, and every ack measures a round trip.
 
+pub mod blocks;
 mod congestion;
 pub mod mtu;
-pub mod queue;
+mod queue;
 mod ranges;
 mod receiver;
 mod rtt;
@@ -13,7 +14,7 @@ mod sender;
 #[cfg(test)]
 mod tests;
 
-use self::queue::BlockPool;
+use self::blocks::BlockPool;
 pub use self::receiver::Receiver;
 pub use self::sender::Sender;
 use crate::counters::counters;
@@ -25,6 +26,8 @@ counters! {
         lost_packets,
         tail_probes,
         duplicates,
+        /// Packets that were dropped, to be sent again, because there was no memory to hold them.
+        no_memory,
     }
 }
 
@@ -69,6 +72,10 @@ impl Channel {
         now: u64,
         pool: &mut BlockPool,
     ) -> Result<(), Malformed> {
+        if !payload.is_empty() && !pool.reserve(payload.len()) {
+            self.stats.no_memory += 1;
+            return Ok(());
+        }
         let is_new = self.receiver.on_data(data, payload, now, pool)?;
         self.stats.duplicates += u64::from(!is_new);
         Ok(())

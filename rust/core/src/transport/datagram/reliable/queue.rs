@@ -4,31 +4,13 @@
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 
+use super::blocks::{BLOCK, Block, BlockPool};
 use crate::sys::copy::{as_target, copy, spread};
-
-const BLOCK: usize = 8192;
-/// Spare blocks that an endpoint keeps: enough for a default window each way.
-const SPARE: usize = 1200;
-
-type Block = Box<[u8; BLOCK]>;
 
 #[inline(always)]
 fn fill(place: &mut [u8], bytes: &[u8]) {
     // SAFETY: `copy` writes only initialised bytes.
     copy(bytes, unsafe { as_target(place) });
-}
-
-#[derive(Default)]
-pub struct BlockPool(Vec<Block>);
-
-impl BlockPool {
-    fn take(&mut self) -> Block {
-        self.0.pop().unwrap_or_else(|| Box::new([0; BLOCK]))
-    }
-
-    fn give(&mut self, block: Option<Block>) {
-        self.0.extend(block.filter(|_| self.0.len() < SPARE));
-    }
 }
 
 #[derive(Default)]

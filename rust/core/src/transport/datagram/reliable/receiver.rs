@@ -1,13 +1,17 @@
 //! The receiving half of a stream: reassembly, and what and when to acknowledge.
 
 use super::Malformed;
-use super::queue::{BlockPool, ByteQueue};
+use super::blocks::BlockPool;
+use super::queue::ByteQueue;
 use super::ranges::Ranges;
 use crate::sys::time::{MICROSECOND, NEVER};
 use crate::transport::datagram::wire::{Ack, Data, MAX_RANGES};
 
 /// How long an ack waits for a reply to ride on.
 const ACK_DELAY: u64 = 100 * MICROSECOND;
+/// A stream's first packets are acknowledged before the program sees them, as in TCP's quick-ack mode. A short-lived
+/// process may take one message and end without another word.
+const QUICK_ACKS: u64 = 4;
 /// Packets that would open more gaps than this are dropped unacknowledged, as if lost.
 const MAX_GAPS: usize = 4096;
 
@@ -66,7 +70,7 @@ impl Receiver {
             self.queue.write(start, &payload[(start - data.offset) as usize..], pool);
             self.extend(start, end);
         }
-        let urgent = data.ack_now || data.number != self.next_number;
+        let urgent = data.ack_now || data.number != self.next_number || data.number < QUICK_ACKS;
         self.ack_at = if urgent { 0 } else { self.ack_at.min(now + ACK_DELAY) };
         self.note_number(data, now);
         Ok(start < end || payload.is_empty())

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::blocks::BlockPool;
 use super::congestion::Congestion;
-use super::queue::{BlockPool, ByteQueue};
+use super::queue::ByteQueue;
 use super::ranges::Ranges;
 use super::rtt::Rtt;
 use super::{ChannelStats, Malformed, Shape};

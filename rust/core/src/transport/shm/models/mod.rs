@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use loom::thread::{JoinHandle, spawn, yield_now};
 
 use super::host::Slot;
+use super::peer::Peer;
 use super::ready::ReadySet;
 use super::region::Region;
 use super::{Consumer, Host, Producer, Segment, State};
@@ -213,10 +214,11 @@ fn a_new_observer_hears_of_a_change_or_sees_it() {
 fn host() -> (Arc<Host>, Arc<Signal>, [Arc<Segment>; 2], Arc<Inbox>) {
     let ([ours, theirs], signal) = (Region::pair(0).map(ReadySet), Arc::<Signal>::default());
     let ([near, far], inbox) = (links(), Arc::<Inbox>::default());
-    far.peer_ready.get_or_init(|| theirs.into());
+    far.peer.get_or_init(|| Peer::new(theirs, None));
     let knock = Watch::new(0, inbox.clone());
     let host = Host::with_slot(ours, Slot { segment: near.clone(), signal: signal.clone(), knock });
-    host.start().unwrap();
+    let running = host.clone();
+    spawn(move || running.run(|| {}));
     (host, signal, [near, far], inbox)
 }
 
@@ -272,19 +274,19 @@ fn a_knock_reaches_the_progress_thread() {
 fn no_ringer_of_the_bell_undoes_another() {
     check(2, || {
         let (host, signal, [_, far], _) = host();
-        let ready = far.peer_ready.get().unwrap().clone();
+        let other = far.peer.get().unwrap().clone();
         let done = Arc::<AtomicBool>::default();
         host.park();
         host.unpark();
-        let (theirs, slow) = (done.clone(), ready.clone());
+        let (theirs, slow) = (done.clone(), other.clone());
         let peer = spawn(move || {
-            slow.wake();
+            slow.ready.wake();
             theirs.store(true, SeqCst);
-            slow.mark(0);
+            slow.ready.mark(0);
         });
         // A yield changes threads without using up a preemption.
         yield_now();
-        ready.wake();
+        other.ready.wake();
         yield_now();
         sleep_until(&Polling(&host, &signal), || done.load(SeqCst));
         loom::stop_exploring();

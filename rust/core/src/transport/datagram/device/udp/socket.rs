@@ -42,24 +42,29 @@ pub fn bind(address: SocketAddr, buffer: usize) -> io::Result<Bound> {
     let fd = Fd::new(Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?);
     let socket = SockRef::from(&fd);
     let wildcard = c_int::from(address.ip().is_unspecified());
-    // Never fragment, and ignore the kernel's idea of the path's MTU: our own probes find it.
+    // Sandboxes such as gVisor refuse some options, and the socket works without any of them.
+    let prefer = |level, name, value| set(&fd, level, name, value).is_ok();
+    // Never fragment, and if possible ignore the kernel's idea of the path's MTU: our own probes find it.
+    let forbid_fragments =
+        |level, name, modes: [c_int; 2]| modes.iter().any(|&mode| prefer(level, name, mode));
     // An IPv6 socket needs the IPv4 options as well, for its IPv4 peers.
-    set(&fd, libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
-    set(&fd, libc::SOL_IP, libc::IP_RECVERR, 1)?;
+    forbid_fragments(libc::SOL_IP, libc::IP_MTU_DISCOVER, [libc::IP_PMTUDISC_PROBE, libc::IP_PMTUDISC_DO]);
+    prefer(libc::SOL_IP, libc::IP_RECVERR, 1);
     if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-        set(&fd, libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE)?;
-        set(&fd, libc::SOL_IPV6, libc::IPV6_DONTFRAG, 1)?;
-        set(&fd, libc::SOL_IPV6, libc::IPV6_RECVERR, 1)?;
-        set(&fd, libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, wildcard)?;
+        prefer(libc::SOL_IPV6, libc::IPV6_V6ONLY, 0);
+        let modes = [libc::IPV6_PMTUDISC_PROBE, libc::IPV6_PMTUDISC_DO];
+        forbid_fragments(libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER, modes);
+        prefer(libc::SOL_IPV6, libc::IPV6_DONTFRAG, 1);
+        prefer(libc::SOL_IPV6, libc::IPV6_RECVERR, 1);
+        prefer(libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, wildcard);
     } else {
-        set(&fd, libc::SOL_IP, libc::IP_PKTINFO, wildcard)?;
+        prefer(libc::SOL_IP, libc::IP_PKTINFO, wildcard);
     }
-    let buffer = buffer.min(c_int::MAX as usize / 2);
-    socket.set_recv_buffer_size(buffer)?;
-    socket.set_send_buffer_size(buffer)?;
-    let gso = set(&fd, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
-    let gro = set(&fd, libc::SOL_UDP, libc::UDP_GRO, 1).is_ok();
+    let buffer = buffer.min(c_int::MAX as usize / 2) as c_int;
+    prefer(libc::SOL_SOCKET, libc::SO_RCVBUF, buffer);
+    prefer(libc::SOL_SOCKET, libc::SO_SNDBUF, buffer);
+    let gso = prefer(libc::SOL_UDP, libc::UDP_SEGMENT, 0);
+    let gro = prefer(libc::SOL_UDP, libc::UDP_GRO, 1);
     socket.bind(&address.into())?;
     let address = socket.local_addr()?.as_socket().unwrap_or(address);
     let receive_buffer = socket.recv_buffer_size()?;
