@@ -20,6 +20,7 @@ class Details(NamedTuple):
     """What a `Connection` shows of its handshake."""
 
     peer: str
+    local_address: str
     #: The name of the transport that the client chose.
     transport: str
     private_data: bytes

@@ -1,14 +1,21 @@
 """The `burstwire` logger. `logging` is a fifth of our import time, so it is loaded for the first message."""
 
+#: The child logger that names each client which a listener turns away.
+REFUSALS = "burstwire.refusals"
 
-def _write(level: int, message: str, *values: object, exc_info: bool = False) -> None:
+
+def _write(level: int, message: str, *values: object, exc_info: bool = False, to: str = "burstwire") -> None:
     import logging
 
-    logging.getLogger("burstwire").log(level, message, *values, exc_info=exc_info, stacklevel=3)
+    logging.getLogger(to).log(level, message, *values, exc_info=exc_info, stacklevel=3)
 
 
 def info(message: str, *values: object) -> None:
     _write(20, message, *values)
+
+
+def refusal(client: object, why: str) -> None:
+    _write(20, "refused %s: %s", client, why, to=REFUSALS)
 
 
 def warning(message: str, *values: object) -> None:

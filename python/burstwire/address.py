@@ -8,6 +8,7 @@ import re
 import socket
 from typing import NamedTuple
 
+from burstwire import _log
 from burstwire.errors import ConfigError, unreachable
 
 __all__: list[str] = []
@@ -15,7 +16,8 @@ __all__: list[str] = []
 _IB = "ib://"
 _LAST_LID = 0xBFFF
 _ANY_HOST = ("", "*")
-_WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+#: A listener on `::` takes both families, and many containers have no `::1`.
+_WILDCARD_TO_LOOPBACK = {"0.0.0.0": ("127.0.0.1",), "::": ("::1", "127.0.0.1")}
 _IPV4_MAPPED = bytes(10) + b"\xff\xff"
 
 
@@ -66,13 +68,18 @@ def _parse(text: str) -> Address:
         text = rest
     if not text:
         raise ValueError("it is empty; write host:port")
-    text, has_service, service = text.partition("/")
+    text, service = _split_service(text)
     host, port = _split_ipv6(text) if text.startswith("[") else _split(text)
-    return Address(host, _uint16(port, "port"), _uint16(service, "service") if has_service else 0)
+    return Address(host, _uint16(port, "port"), service)
+
+
+def _split_service(text: str) -> tuple[str, int]:
+    text, has_service, service = text.removesuffix("/").partition("/")
+    return text, _uint16(service, "service") if has_service else 0
 
 
 def _parse_ib(text: str) -> Address:
-    text, has_service, service = text.partition("/")
+    text, service = _split_service(text)
     found = re.fullmatch(r"(?:([0-9]{1,5})@)?(\*|[0-9.]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,8})", text or "*:0")
     packed = _pack(found[2].strip("[]")) if found else None
     if not found or (packed is None and found[2] != "*"):
@@ -83,7 +90,7 @@ def _parse_ib(text: str) -> Address:
     if queue_pair >> 24:
         raise ValueError(f"the queue pair number {queue_pair} does not fit 24 bits")
     host = _IB + (f"{int(lid)}@" if lid else "") + (f"[{gid}]" if ":" in gid else gid)
-    return Address(host, queue_pair, _uint16(service, "service") if has_service else 0)
+    return Address(host, queue_pair, service)
 
 
 def _split_ipv6(text: str) -> tuple[str, str]:
@@ -93,7 +100,7 @@ def _split_ipv6(text: str) -> tuple[str, str]:
     ip, has_zone, zone = host.partition("%")
     if ":" not in ip or _pack(ip) is None:
         raise ValueError(f"{ip!r} is not an IPv6 address, and only those go in brackets")
-    if has_zone and not re.fullmatch(r"[\w.@-]{1,15}", zone, re.ASCII):
+    if has_zone and not (re.fullmatch(r"[^\s:]{1,15}", zone) and zone.isprintable()):
         raise ValueError(f"the zone {zone!r} is not an interface's name or number")
     if not rest.startswith(":"):
         raise ValueError(f"the port is missing; write [{host}]:port")
@@ -152,8 +159,15 @@ def resolve(address: Address, *, bind: bool) -> list[tuple[str, int, int]]:
         return [("::", port, 0), ("0.0.0.0", port, 0)]
     packed = _pack(host)
     found = _look_up(address, bind) if packed is None else [(_unpack(packed), _scope_id(address, packed))]
-    candidates = ((ip if bind else _WILDCARD_TO_LOOPBACK.get(ip, ip), port, scope) for ip, scope in found)
-    return list(dict.fromkeys(candidates))
+    if not bind:
+        found = [(each, scope) for ip, scope in found for each in _WILDCARD_TO_LOOPBACK.get(ip, (ip,))]
+    elif packed is None and hides_loopback(host, ip := found[0][0]):
+        _log.warning(
+            "%s means the loopback address %s here (see /etc/hosts), so other hosts cannot connect to %s; "
+            "for them, listen on this host's IP address, or on *:%d",
+            *(host, ip, address, port),
+        )
+    return list(dict.fromkeys((ip, port, scope) for ip, scope in found))
 
 
 def _look_up(address: Address, bind: bool) -> list[tuple[str, int]]:
@@ -184,7 +198,7 @@ def _scope_id(address: Address, packed: bytes) -> int:
             )
         return 0
     try:
-        return socket.if_nametoindex(socket.if_indextoname(int(zone)) if zone.isdigit() else zone)
+        return socket.if_nametoindex(socket.if_indextoname(int(zone)) if zone.isdecimal() else zone)
     except (OSError, OverflowError):
         raise ConfigError(f"bad address '{address}': this host has no interface {zone!r}") from None
 
@@ -193,6 +207,11 @@ def is_loopback(ip: str) -> bool:
     """Whether only this host can reach `ip`. A name is not an IP address, so it gives False."""
     packed = _pack(ip)
     return packed is not None and (packed[0] == 127 if len(packed) == 4 else int.from_bytes(packed) == 1)
+
+
+def hides_loopback(name: str, ip: str) -> bool:
+    """Whether a name that resolves to `ip` is loopback without saying so, as Debian makes a host's own."""
+    return is_loopback(ip) and not re.search("localhost|loopback", name, re.IGNORECASE)
 
 
 def is_wildcard(ip: str) -> bool:

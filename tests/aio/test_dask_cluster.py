@@ -90,9 +90,29 @@ def test_a_cluster_across_two_namespaces_agrees_with_tcp_and_survives_a_killed_w
     assert results["burstwire"] == results["tcp"]
 
 
+def workers_after_a_restart():
+    from distributed import Client, LocalCluster
+
+    options = {"protocol": "burstwire://", "n_workers": 1, "dashboard_address": None}
+    with LocalCluster(**options) as cluster, Client(cluster) as client:
+        (before,) = client.nthreads()
+        # A stopped process cannot say goodbye, so its nanny has to kill it.
+        os.kill(client.run(os.getpid)[before], signal.SIGSTOP)
+        assert client.restart_workers([before], timeout=60) == {before: "OK"}
+        return before, list(client.nthreads())
+
+
+def test_a_restarted_worker_is_gone_when_the_restart_returns(isolated, spawn):
+    user = spawn(isolated.command(), env={"BURSTWIRE_PEER_TIMEOUT": "600s"}, patience=110)
+    before, after = user.run(workers_after_a_restart)
+    assert len(after) == 1
+    assert before not in after
+
+
 def test_the_dask_example(isolated):
     command = isolated.command(sys.executable, ROOT / "examples/dask_cluster.py")
-    done = subprocess.run(command, capture_output=True, text=True, timeout=110)
+    preload = {"DASK_DISTRIBUTED__WORKER__PRELOAD": repr([str(ROOT / "tests/support/dask_preload.py")])}
+    done = subprocess.run(command, env=os.environ | preload, capture_output=True, text=True, timeout=110)
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
     assert "burstwire://127.0.0.1" in done.stdout

@@ -73,6 +73,7 @@ async def test_messages_cross_both_ways(transport):
             assert await cross(server, client, {"x": to_serialize(data)}) == {"x": data}
         assert client.extra_info == server.extra_info == {"transport": transport}
         assert client.peer_address == server.local_address
+        assert client.local_address == server.peer_address
         assert client.same_host
         assert server.same_host
 
@@ -106,6 +107,28 @@ async def test_an_array_of_several_shards_is_allocated_once_and_never_copied():
             tracemalloc.stop()
     assert np.array_equal(received, array)
     assert array.nbytes <= peak < array.nbytes + 4 * MiB
+
+
+async def test_a_write_does_not_wait_for_the_reader(transport):
+    messages = [[np.full(MiB, 3 * n + k) for k in range(3)] for n in range(2)] + [[np.arange(1000)]] * 1000
+    async with comms(transport=transport) as (client, server), asyncio.timeout(60):
+        for message in messages:
+            await client.write([to_serialize(array) for array in message])
+        client.abort()
+        for message in messages:
+            assert np.array_equal(await server.read(), message)
+
+
+async def test_an_array_that_is_too_large_fails_its_own_write_behind_others():
+    async with comms(window="64K", max_message_size="1M") as (client, server):
+        for _ in range(3):
+            await client.write(to_serialize(np.zeros(MiB, "u1")))
+        with pytest.raises(bw.MessageTooLarge):
+            await client.write(to_serialize(np.zeros(MiB + 1, "u1")))
+        for _ in range(3):
+            assert len(await server.read()) == MiB
+        with pytest.raises(CommClosedError):
+            await server.read()
 
 
 async def test_concurrent_writes_do_not_mix_and_close_waits_for_them():

@@ -3,6 +3,7 @@
 import codecs
 import errno
 import json
+import re
 import socket
 import sys
 from pathlib import Path
@@ -153,6 +154,39 @@ def test_each_way_of_not_getting_through_has_its_own_advice(isolated):
         assert_found(fault("127.0.0.1:7000", "--transport", "shm"), "error", "shm", "--transport")
         assert_found(fault("127.0.0.1:7001", "--timeout", "0.1"), "error", "7001", "firewall")
         assert_found(fault("127.0.0.1:7002"), "error", "7002", "Start the listener")
+
+
+def test_a_firewall_that_rejects_udp_is_among_the_remedies(veth):
+    near, far = veth()
+    far.reject("icmp type port-unreachable")
+    found = doctor(f"{far.ipv4}:7000", status=1, prefix=near.command())
+    assert_found(found["reachability"], "error", "firewall", "every firewall passes UDP")
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "summary"),
+    [
+        ("127.0.1.1 node1", "note", "node1 means the loopback address 127.0.1.1"),
+        ("10.77.0.1 node1", "ok", "node1 means 10.77.0.1"),
+        ("", "note", "node1 does not resolve"),
+    ],
+)
+def test_what_the_host_name_means(isolated, tmp_path, line, status, summary):
+    (hosts := tmp_path / "hosts").write_text(f"{line}\n")
+    script = f'mount --bind {hosts} /etc/hosts && hostname node1 && exec "$@"'
+    found = doctor(prefix=isolated.command("unshare", "--mount", "--uts", "sh", "-c", script, "sh"))
+    assert_found(found["host_name"], status, summary)
+
+
+@pytest.mark.parametrize("command", [("perf", "--listen"), ("recv", "-o", "-")], ids=["perf", "recv"])
+def test_a_listening_command_says_whom_it_refuses(command):
+    with listening(*command, "127.0.0.1:0", env={"BURSTWIRE_SECRET": SECRET}) as (process, address):
+        with pytest.raises(bw.AuthError):
+            bw.connect(address, secret="another")
+        assert re.match(r"Refused 127\.0\.0\.1:\d+: .*secret", process.stderr.readline().decode())
+        with pytest.raises(bw.Rejected):
+            bw.connect(address, secret=SECRET)
+        assert "speaks only" in process.stderr.readline().decode()
 
 
 def test_a_waiting_receiver_is_not_used_up():

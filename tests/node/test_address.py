@@ -37,6 +37,10 @@ def answer(*sockaddrs):
         (" BURSTWIRE://Host:07000\r\n", ("Host", 7000, 0)),
         ("bücher.example:1", ("bücher.example", 1, 0)),
         ("3f2a9c:1", ("3f2a9c", 1, 0)),
+        ("burstwire://node:1/", ("node", 1, 0)),
+        ("node:1/2/", ("node", 1, 2)),
+        ("ib://7@[fe80::2]:72/", ("ib://7@[fe80::2]", 72, 0)),
+        ("[fe80::1%vlan+7]:1", ("fe80::1%vlan+7", 1, 0)),
         (":7000", ("", 7000, 0)),
         ("*:7000", ("*", 7000, 0)),
     ],
@@ -68,7 +72,7 @@ def test_format_and_parse_are_inverses(address, scheme):
         ("node:65536", "port '65536' is not a number from 0 to 65535"),
         ("node:-1", "port '-1'"),
         ("node:\N{ARABIC-INDIC DIGIT SEVEN}", "not a number"),
-        ("node:1/", "service is missing"),
+        ("node:1//", "service is missing"),
         ("node:1/65536", "service '65536'"),
         ("node:1/2/3", "service '2/3'"),
         ("::1:7000", "brackets"),
@@ -140,7 +144,24 @@ def test_a_wildcard_is_for_binding_only(text):
 
 def test_the_address_of_a_wildcard_listener_can_be_dialled():
     assert resolve(parse("0.0.0.0:7"), bind=False) == [("127.0.0.1", 7, 0)]
-    assert resolve(parse("[::]:7"), bind=False) == [("::1", 7, 0)]
+    assert resolve(parse("[::]:7"), bind=False) == [("::1", 7, 0), ("127.0.0.1", 7, 0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "ip", "bind", "warns"),
+    [
+        ("node1", "127.0.1.1", True, True),
+        ("node1", "::1", True, True),
+        ("node1", "127.0.1.1", False, False),
+        ("node1", "10.0.0.1", True, False),
+        ("LocalHost.localdomain", "127.0.0.1", True, False),
+        ("ip6-loopback", "::1", True, False),
+    ],
+)
+def test_listening_on_a_name_that_means_loopback_warns(caplog, name, ip, bind, warns):
+    with answer((ip, 7)):
+        assert resolve(parse(f"{name}:7"), bind=bind) == [(ip, 7, 0)]
+    assert (f"{name} means the loopback address {ip}" in caplog.text) == warns
 
 
 def test_port_zero_cannot_be_dialled():

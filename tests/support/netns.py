@@ -139,6 +139,11 @@ class Namespace:
         """
         self._add_rule(f'{match} counter name "dropped" drop')
 
+    def reject(self, report):
+        """Answer all arriving UDP with an ICMP error, such as "icmp type port-unreachable"."""
+        chain = f"type filter hook input priority 0; meta l4proto udp reject with {report};"
+        self.run("nft", "-f", "-", input=f"table inet firewall {{ chain input {{ {chain} }}; }}")
+
     def heal(self):
         """Remove every rule that drops. The counters keep their values."""
         self.run("nft", "flush", "chain", "inet", "faults", "rules")

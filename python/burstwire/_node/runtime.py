@@ -68,7 +68,7 @@ class Runtime:
         )
         self.limits: Limits = options.registry.limits
         self.local = LocalEndpoint(
-            self.core, endpoint_id, self.limits, options.secret, transports, offered, random_bytes
+            self.core, self.route, endpoint_id, self.limits, options.secret, transports, offered, random_bytes
         )
         self.manager = Manager(self.local)
         if isinstance(network := options.transport, _core.SimNetwork) and network.virtual_time:

@@ -138,12 +138,13 @@ class Connection:
         if operation := self._steps.closing():
             await current().finish(operation, deadline, _CLOSE_RECHECK)
 
-    def _close_in_background(self) -> None:
+    def close_nowait(self) -> None:
+        """Close without waiting. What was sent or started is delivered in the background."""
         if operation := self._steps.closing():
             operation.cancel()
 
-    def _has_ended(self) -> bool:
-        """Whether a receive would raise at once. A task that is receiving will find out by itself."""
+    def at_eof(self) -> bool:
+        """Whether all has been read and no more can come. It is false while a receive is under way."""
         return self._steps.has_ended()
 
     def abort(self) -> None:
@@ -184,6 +185,11 @@ class Connection:
     def peer(self) -> str:
         """The address of the peer's endpoint."""
         return self._sync.peer
+
+    @property
+    def local_address(self) -> str:
+        """The address of this end's endpoint."""
+        return self._sync.local_address
 
     @property
     def private_data(self) -> bytes:

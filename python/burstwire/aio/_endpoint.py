@@ -80,6 +80,10 @@ class Listener:
         """Stop listening, and abort the connections that were never accepted. The others stay open."""
         self._sync.close()
 
+    def close_nowait(self) -> None:
+        """The same as `close`, which never has to wait, for callers that cannot await."""
+        self._sync.close()
+
     async def __aenter__(self) -> Self:
         return self
 

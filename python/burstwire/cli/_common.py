@@ -3,12 +3,14 @@
 import argparse
 import codecs
 import contextlib
+import logging
 import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import burstwire as bw
+from burstwire import _log
 from burstwire.errors import ConfigError, Rejected
 from burstwire.params import _units
 
@@ -120,10 +122,24 @@ def secret_oddity(secret: bytes) -> str | None:
     return None if text.replace("\n", "").isprintable() else "has an invisible character"
 
 
+class _SayRefusals(logging.Handler):
+    """A client repeats its request until the refusal reaches it, and one line is enough."""
+
+    _last = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (text := record.getMessage()) != self._last:
+            self._last = text
+            say(f"{text[0].upper()}{text[1:]}")
+
+
 def listen(
     address: str, protocol: bytes, command: str, options: dict[str, Any], *, admit_doctor: bool = False
 ) -> "bw.Listener":
-    """A listener that admits only those who ask for `protocol`."""
+    """A listener that admits only those who ask for `protocol`, and says whom it turns away."""
+    refusals = logging.getLogger(_log.REFUSALS)
+    refusals.setLevel(logging.INFO)
+    refusals.addHandler(_SayRefusals())
     admitted = (protocol, DOCTOR) if admit_doctor else (protocol,)
 
     def on_request(request: Any) -> bytes:

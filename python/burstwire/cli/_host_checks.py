@@ -4,11 +4,13 @@ import contextlib
 import os
 import re
 import resource
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import burstwire as bw
+from burstwire import address
 from burstwire.cli import _common, _interfaces
 from burstwire.cli._findings import Finding
 from burstwire.cli._host import Host
@@ -26,6 +28,7 @@ _CAP_IPC_LOCK = 14
 def findings(host: Host, secret: bytes | None, secret_file: str | None) -> Iterator[Finding]:
     yield _parameters(host)
     yield _secret(auth.read_secret(secret), secret_file)
+    yield _host_name()
     yield from _transports()
     yield _socket_buffers(host)
     yield _interface_offloads()
@@ -69,6 +72,19 @@ def _secret(secret: bytes | None, path: str | None) -> Finding:
         )
         return Finding("secret", "warning", summary, f"Make a random one: {_NEW_SECRET}.")
     return Finding("secret", "ok", f"read from {source}")
+
+
+def _host_name() -> Finding:
+    name = socket.gethostname()
+    advice = "To listen for other hosts, give an IP address, or :PORT for every interface."
+    try:
+        ip, _, _ = address.resolve(address.Address(name, 1), bind=False)[0]
+    except bw.Error:
+        return Finding("host_name", "note", f"{name} does not resolve here", advice)
+    if address.is_loopback(ip):
+        summary = f"{name} means the loopback address {ip} here, so a listener on it serves only this host"
+        return Finding("host_name", "note", summary, advice)
+    return Finding("host_name", "ok", f"{name} means {ip}")
 
 
 def _talk_to_ourselves(transport: str) -> dict[str, int]:

@@ -16,7 +16,8 @@ _PERF = "`burstwire perf --listen`"
 _PROBE_TIME, _PROBE_STEP = 1.5, 0.02
 #: By a phrase in the error. The first that fits is used.
 _REMEDIES = {
-    "nothing listens": f"Start the listener, or {_PERF}, and see that it is bound to this address and port.",
+    "nothing listens": f"Start the listener, or {_PERF}, if none runs there. If one does, see that it is "
+    "bound to this address and port, and that every firewall passes UDP to it.",
     "no listener for service": "The host answers: correct the /service at the end of the address.",
     "no transport works": "Leave out --transport and BURSTWIRE_TRANSPORT, at both ends.",
     "wire version": "Install the same version of burstwire at both ends.",

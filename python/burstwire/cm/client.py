@@ -28,7 +28,10 @@ _TRANSIENT = {errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH}
 #: A listener that answers on neither route is only busy.
 _LONE_ECHOES = 6
 _HINTS = {
-    errno.ECONNREFUSED: "nothing listens on that port",
+    errno.EACCES: "a firewall rejects UDP to {ip}, or that is a broadcast address",
+    errno.ECONNREFUSED: "nothing listens on that port of {ip}, or a firewall rejects UDP to it",
+    errno.EHOSTUNREACH: "there is no route to {ip}, or that host is down, or a firewall rejects UDP to it",
+    errno.ENETUNREACH: "the network of {ip} is unreachable, or a firewall rejects UDP to it",
     errno.EINVAL: "this endpoint's own address cannot reach it; bind to a wildcard, or use burstwire.connect",
 }
 _ERRORS: dict[int, type[Error]] = {Reason.USER: Rejected, Reason.BUSY: Rejected, Reason.AUTH: AuthError}
@@ -161,5 +164,6 @@ def take_failure(handshake: Handshake, route: _core.Route, code: int) -> Error |
     handshake.transient |= code in _TRANSIENT
     if handshake.routes:
         return None
-    cause = _HINTS.get(code) or os.strerror(code)
+    hint = None if route.is_ib else _HINTS.get(code)
+    cause = hint.format(ip=route.socket_address[0]) if hint else os.strerror(code)
     return unreachable(f"cannot connect to {handshake.dialled}: {cause}", transient=handshake.transient)

@@ -26,6 +26,7 @@ class LocalEndpoint:
     def __init__(
         self,
         core: _core.Endpoint,
+        route: _core.Route,
         id: int,
         limits: Limits,
         secret: bytes | None,
@@ -34,6 +35,7 @@ class LocalEndpoint:
         random_bytes: Callable[[int], bytes],
     ) -> None:
         self.core, self.id, self.limits, self.secret = core, id, limits, secret
+        self.address = str(route)
         #: Those that are open, by name. One that is not `offered` may still carry handshakes.
         self.transports = {transport.name: transport for transport in transports}
         self.carriers = {each.name: each for each in transports if isinstance(each, Carrier)}

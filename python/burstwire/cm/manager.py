@@ -230,7 +230,7 @@ class Manager:
         try:
             server.authenticate(self.local, request, transcript)
         except server.Refusal as refusal:
-            _log.info("refused %s: %s", route, refusal.text)
+            _log.refusal(route, refusal.text)
             return answer(Kind.REJ, rejection(refusal.reason, refusal.text))
         if self.population[State.REJ_SENT] + self.population[State.TIME_WAIT] >= _MAX_REMEMBERED:
             self.local.counters["requests_refused"] += 1
@@ -243,6 +243,7 @@ class Manager:
             server.admit(self.local, session, self._service(terms.service), request, transcript, choice)
         except server.Refusal as refusal:
             self.local.counters["requests_refused"] += 1
+            _log.refusal(route, refusal.text)
             session.rejection = rejection(refusal.reason, refusal.text)
         self._feed(session, Input.ACCEPT if session.handshake else Input.REFUSE)
 
@@ -402,7 +403,9 @@ class Manager:
         ladder = carrier.mtu_ladder(session)
         path = _path(session.route, session.peer_id, ladder)
         limits = with_mtu(handshake.limits, ladder[0])
-        details = Details(peer, session.transport, handshake.private_data, limits, choice.passed_over)
+        details = Details(
+            peer, self.local.address, session.transport, handshake.private_data, limits, choice.passed_over
+        )
         try:
             if not session.transport:
                 raise OSError(choice.explain())

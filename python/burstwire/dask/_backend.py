@@ -39,9 +39,9 @@ def _refuse_encryption(location: str, connection_args: dict[str, Any]) -> None:
         )
 
 
-def _facing(conn: aio.Connection, port: int) -> str:
-    """This host's address on the way to the peer."""
-    return PREFIX + unparse_host_port(get_ip(parse(conn.peer).host), port)
+def _as_the_peer_sees(conn: aio.Connection) -> str:
+    host, port, _ = parse(conn.local_address)
+    return PREFIX + unparse_host_port(get_ip(parse(conn.peer).host) if is_wildcard(host) else host, port)
 
 
 class BurstwireConnector(Connector):
@@ -54,8 +54,7 @@ class BurstwireConnector(Connector):
             raise FatalCommClosedError(str(error)) from error
         except ConnectionError as error:
             raise CommClosedError(str(error)) from error
-        # All outgoing comms share one port, so it would tell none of them apart.
-        return BurstwireComm(conn, _facing(conn, 0), PREFIX + address, deserialize)
+        return BurstwireComm(conn, _as_the_peer_sees(conn), PREFIX + address, deserialize)
 
 
 class BurstwireListener(BaseListener):
@@ -92,7 +91,7 @@ class BurstwireListener(BaseListener):
     def stop(self) -> None:
         if self._listening:
             (listener, accepting), self._listening = self._listening, None
-            listener._sync.close()
+            listener.close_nowait()
             if not accepting.get_loop().is_closed():
                 accepting.cancel()
 
@@ -112,8 +111,7 @@ class BurstwireListener(BaseListener):
         # A comm that began its handshake after `stop` would be left waiting for ever.
         if not self._listening:
             return conn.abort()
-        local = _facing(conn, self._port) if is_wildcard(self._host) else self.listen_address
-        comm = BurstwireComm(conn, local, PREFIX + conn.peer, self._deserialize)
+        comm = BurstwireComm(conn, _as_the_peer_sees(conn), PREFIX + conn.peer, self._deserialize)
         comm.allow_offload = self._allow_offload
         try:
             await self.on_connection(comm)

@@ -1,20 +1,21 @@
 """One of Dask's comms on one connection."""
 
-import asyncio
+from collections import deque
+from contextlib import suppress
 from typing import Any
 
 from distributed.comm.core import Comm, CommClosedError
 from distributed.comm.utils import from_frames, to_frames
 from distributed.protocol.utils import BIG_BYTES_SHARD_SIZE
 
-from burstwire import aio
+from burstwire import Transfer, aio
 from burstwire.dask import _frames
 from burstwire.dask._ending import quiet_at_exit
 from burstwire.errors import Error, MessageTooLarge
 
 
 class BurstwireComm(Comm):
-    """As over TCP, a read or write that fails or is cancelled closes the comm."""
+    """As over TCP, a write only queues its message, and a call that fails or is cancelled closes the comm."""
 
     def __init__(
         self, conn: aio.Connection, local_address: str, peer_address: str, deserialize: bool
@@ -22,8 +23,7 @@ class BurstwireComm(Comm):
         self._conn, self._closed = conn, False
         # Dask reads these two by name.
         self._local_addr, self._peer_addr = local_address, peer_address
-        # One Dask message is several of ours, which must stay together.
-        self._writing = asyncio.Lock()
+        self._sending: deque[Transfer[None]] = deque()
         super().__init__(deserialize=deserialize)
 
     @property
@@ -69,8 +69,11 @@ class BurstwireComm(Comm):
             frame_split_size=BIG_BYTES_SHARD_SIZE,
         )
         try:
-            async with self._writing:
-                return await _frames.send(self._conn, frames)
+            messages = _frames.pack(frames)
+            self._sending.extend(map(self._conn.isend, messages))
+            while self._sending and self._sending[0].done():
+                self._sending.popleft().wait()
+            return sum(message.nbytes for message in messages)
         except BaseException as error:
             # Dask tries again after a closed comm, which cannot help a message that is too large.
             if isinstance(error, Error) and not isinstance(error, MessageTooLarge):
@@ -85,18 +88,19 @@ class BurstwireComm(Comm):
     async def close(self) -> None:
         self._closed = True
         try:
-            async with self._writing:
-                pass
+            with suppress(Error):
+                while self._sending:
+                    await self._sending.popleft()
         finally:
             self.abort()
 
     def abort(self) -> None:
         # Dask counts on what TCP does: a closed socket still delivers the reply that was just written.
         self._closed = True
-        self._conn._close_in_background()
+        self._conn.close_nowait()
 
     def closed(self) -> bool:
         # Dask's pool asks this of idle comms, so as not to reuse one whose peer has gone.
-        if not self._closed and self._conn._has_ended():
+        if not self._closed and self._conn.at_eof():
             self.abort()
         return self._closed

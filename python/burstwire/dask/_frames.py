@@ -7,8 +7,10 @@ array. So an array is aligned, its shards lie side by side, and freeing it depen
 
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import groupby
 
-from distributed.protocol.utils import host_array
+from distributed.protocol.utils import host_array, merge_memoryviews
 
 from burstwire import aio
 
@@ -21,32 +23,35 @@ _INLINE, _STARTS, _CONTINUES = range(3)
 
 
 class Garbled(ValueError):
-    """The messages are not those of `send`."""
+    """The messages are not those of `pack`."""
 
 
-async def send(conn: aio.Connection, frames: Sequence[Frame]) -> int:
-    """Returns the number of bytes."""
-    table, inline, total = [len(frames)], [], 0
-    further: list[list[Frame]] = []
-    previous: object = None
-    for frame in frames:
-        view = memoryview(frame)
-        owner, size = view.obj, view.nbytes
-        if owner is previous:
-            place = _CONTINUES
-            further[-1].append(frame)
-        elif size == 0 or (size <= _LONGEST_INLINE and type(owner) is bytes):
-            place, previous = _INLINE, None
-            inline.append(frame)
-        else:
-            place, previous = _STARTS, owner
-            further.append([frame])
-        table.append(size << 2 | place)
-        total += size
-    await conn.send_parts([struct.pack(f"<{len(table)}Q", *table), *inline])
-    for parts in further:
-        await conn.send_parts(parts)
-    return total + 8 * len(table)
+def pack(frames: Sequence[Frame]) -> list[memoryview]:
+    """The messages to send. All but the first share the frames' memory."""
+    table, inline, further = [len(frames)], [], []
+    for _, run in groupby([memoryview(frame) for frame in frames], key=lambda view: id(view.obj)):
+        shards = list(run)
+        whole = _merged(shards)
+        for index, shard in enumerate(shards):
+            if whole is not None:
+                place = _CONTINUES if index else _STARTS
+            elif shard.nbytes == 0 or (shard.nbytes <= _LONGEST_INLINE and type(shard.obj) is bytes):
+                place = _INLINE
+                inline.append(shard)
+            else:
+                place = _STARTS
+            if place == _STARTS:
+                further.append(shard if whole is None else whole)
+            table.append(shard.nbytes << 2 | place)
+    return [memoryview(b"".join([struct.pack(f"<{len(table)}Q", *table), *inline])), *further]
+
+
+def _merged(shards: list[memoryview]) -> memoryview | None:
+    """One view of several that lie side by side."""
+    if len(shards) > 1:
+        with suppress(TypeError, ValueError):
+            return merge_memoryviews(shards)
+    return None
 
 
 async def receive(conn: aio.Connection) -> list[memoryview]:

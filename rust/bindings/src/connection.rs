@@ -25,6 +25,7 @@ const BATCH: usize = 128;
 /// What the connection manager knows about a connection.
 pub struct Details {
     pub peer: Py<PyString>,
+    local_address: Py<PyString>,
     pub transport: Py<PyString>,
     private_data: Py<PyBytes>,
     pub limits: Py<PyAny>,
@@ -35,8 +36,8 @@ impl FromPyObject<'_, '_> for Details {
     type Error = PyErr;
 
     fn extract(details: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let (peer, transport, private_data, limits, passed_over) = details.extract()?;
-        Ok(Self { peer, transport, private_data, limits, passed_over })
+        let (peer, local_address, transport, private_data, limits, passed_over) = details.extract()?;
+        Ok(Self { peer, local_address, transport, private_data, limits, passed_over })
     }
 }
 
@@ -402,6 +403,12 @@ impl Connection {
     #[getter]
     fn peer(&self) -> &Py<PyString> {
         &self.details.peer
+    }
+
+    /// The address of this end's endpoint.
+    #[getter]
+    fn local_address(&self) -> &Py<PyString> {
+        &self.details.local_address
     }
 
     /// What the peer sent with its half of the handshake.

@@ -42,6 +42,14 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Res
     }
 }
 
+/// The name of a network interface in the calling thread's namespace.
+pub(crate) fn interface_name(index: u32) -> Option<String> {
+    let mut name = [0u8; libc::IF_NAMESIZE];
+    // SAFETY: the buffer has the size that the call requires.
+    let found = !unsafe { libc::if_indextoname(index, name.as_mut_ptr().cast()) }.is_null();
+    Some(std::ffi::CStr::from_bytes_until_nul(&name).ok().filter(|_| found)?.to_str().ok()?.into())
+}
+
 pub(crate) fn is_main_thread() -> bool {
     // SAFETY: neither call takes an argument or can fail.
     unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() }

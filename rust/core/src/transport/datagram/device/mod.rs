@@ -37,6 +37,13 @@ pub struct IbAddress {
 impl std::fmt::Display for Address {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match *self {
+            // An interface's number means nothing on another host, where its name may.
+            Self::Ip { remote: SocketAddr::V6(remote), .. } if remote.scope_id() != 0 => {
+                match crate::sys::interface_name(remote.scope_id()) {
+                    Some(name) => write!(f, "[{}%{name}]:{}", remote.ip(), remote.port()),
+                    None => remote.fmt(f),
+                }
+            }
             Self::Ip { remote, .. } => remote.fmt(f),
             Self::Ib(IbAddress { gid, lid, queue_pair, .. }) => {
                 let lid = if lid == 0 { String::new() } else { format!("{lid}@") };
