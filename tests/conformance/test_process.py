@@ -144,6 +144,30 @@ def test_a_signal_handler_that_returns_does_not_end_the_wait(world, pair):
         signal.signal(signal.SIGUSR1, previous)
 
 
+@pytest.mark.parametrize("world", ["burstwire"], ids=["sync"], indirect=True)
+def test_a_flush_in_a_signal_handler_does_not_wait_for_what_stands_behind_its_own_thread(world):
+    near, far = world.pair(window=64 * KiB, read_ahead=0)
+    near.send(bytes(60 * KiB))
+
+    def handler(*_):
+        near.flush(timeout=world.patience)
+        assert len(far.recv()) == 60 * KiB
+
+    def start_another_and_signal():
+        near.isend(b"behind")
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    timer = threading.Timer(world.moment, start_another_and_signal)
+    timer.start()
+    try:
+        near.send(bytes(30 * KiB))
+    finally:
+        timer.join()
+        signal.signal(signal.SIGUSR1, previous)
+    assert {far.recv(), far.recv()} == {bytes(30 * KiB), b"behind"}
+
+
 def test_threads_share_the_sending_side(world):
     near, far = world.pair(window=256 * KiB)
     sizes = [8, 1000, 3 * PART, 64, 8 * PART] * world.scaled(8)

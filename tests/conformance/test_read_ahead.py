@@ -72,6 +72,29 @@ def test_short_messages_around_a_long_one_keep_their_places_and_claim_nothing(wo
     traffic.expect_sizes(near, sizes)
 
 
+def test_a_long_message_behind_an_unread_one_of_several_records_is_taken_in(world):
+    # No keepalive comes to make up for a wake-up that is lost.
+    near, far = world.pair(server=world.near, window=256 * KiB, peer_timeout=3600)
+    messages = [bytes(200_000), bytes(2048 * KiB)]
+    for _ in range(world.scaled(100)):
+        for message in messages:
+            near.send(message, timeout=3 * world.slowdown)
+        assert [len(far.recv()) for _ in messages] == list(map(len, messages))
+
+
+@pytest.mark.parametrize("size", [0, 1, 24])
+def test_a_long_message_needs_no_reader_behind_a_window_that_is_full_to_the_brim(world, size):
+    near, far = world.pair(window=4 * KiB)
+    count = 0
+    with contextlib.suppress(bw.Timeout):
+        while True:
+            near.send(bytes(size), timeout=0)
+            count += 1
+    near.send(payload(2 * LONG), timeout=world.patience)
+    assert [far.recv() for _ in range(count)] == [bytes(size)] * count
+    assert far.recv() == payload(2 * LONG)
+
+
 def test_a_connection_takes_in_one_long_message_at_a_time(world):
     reader = Reader(world, GiB)
     near, far = reader.pair()
@@ -175,9 +198,15 @@ def test_a_selector_counts_as_asking(world):
     writing.result()
 
 
-def test_two_ends_that_stay_blocked_in_send_are_told_the_cure(world, caplog):
+def isend_and_wait(conn, sizes):
+    for seed, size in enumerate(sizes):
+        conn.isend(payload(size, seed)).wait()
+
+
+@pytest.mark.parametrize("send", [traffic.send_sizes, isend_and_wait])
+def test_two_ends_that_stay_blocked_in_send_are_told_the_cure(world, caplog, send):
     ends = world.pair(server=world.near, window=WINDOW, read_ahead=0)
-    writers = [world.near.start(traffic.send_sizes, end, [LONG]) for end in ends]
+    writers = [world.near.start(send, end, [LONG]) for end in ends]
     wait_until(lambda: "both ends" in caplog.text, 5 + 3 * world.slowdown)
     record = next(it for it in caplog.records if "both ends" in it.getMessage())
     assert (record.name, record.levelno) == ("burstwire", logging.WARNING)

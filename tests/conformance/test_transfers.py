@@ -465,6 +465,33 @@ def test_flush_and_close_wait_for_started_sends(world, dial, call):
     assert [transfer.wait(timeout=0) for transfer in transfers] == [None] * len(SIZES)
 
 
+@pytest.mark.parametrize("ending", ["abort", "close", "Endpoint.close"])
+def test_a_waiting_close_fails_when_another_thread_discards_its_send(world, dial, ending):
+    endpoint, near, _ = dial()
+    transfer = near.isend(payload(LONG))
+    waiting = world.near.start(near.close)
+    wait_until(lambda: near.closed, world.patience)
+    if ending == "abort":
+        near.abort()
+    else:
+        with pytest.raises(bw.Timeout):
+            (near if ending == "close" else endpoint).close(timeout=0)
+    with pytest.raises(bw.Error) as caught:
+        waiting.result()
+    assert caught.value.unconfirmed >= LONG
+    assert transfer.cancel()
+    near.close()
+
+
+def test_a_second_close_waits_with_the_first(world, pair):
+    near, far = pair
+    near.isend(payload(LONG))
+    closes = [world.near.start(near.close) for _ in range(2)]
+    assert not any(close.done(world.moment) for close in closes)
+    assert far.recv() == payload(LONG)
+    assert [close.result() for close in closes] == [None, None]
+
+
 @pytest.mark.parametrize("ending", ["shutdown", "drop"])
 def test_the_end_of_the_stream_follows_started_sends(world, dial, ending):
     _, near, far = dial()

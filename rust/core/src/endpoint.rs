@@ -177,9 +177,11 @@ impl Endpoint {
         path: PeerPath,
         terms: Terms,
     ) -> io::Result<Arc<Connection>> {
-        let signal = self.hub.inspect(|engine, _| Some(engine.entry(id)?.signal.clone()));
-        let signal = signal.ok_or_else(|| io::Error::other("the endpoint is closed"))?;
-        let entry = datagram::Link { hub: self.hub.clone(), id, signal };
+        let shared = self
+            .hub
+            .inspect(|engine, _| engine.entry(id).map(|entry| (entry.signal.clone(), entry.loss.clone())));
+        let (signal, loss) = shared.ok_or_else(|| io::Error::other("the endpoint is closed"))?;
+        let entry = datagram::Link { hub: self.hub.clone(), id, signal, loss };
         let knock = Watch::new(id, self.progress.watches.inbox.clone());
         let link = Link::establish(transport, entry, path, knock.clone(), self.shm.as_ref(), self.fabric())?;
         let connection = Arc::new(Connection::new(name, link, terms, self.progress.clone(), knock));
@@ -228,7 +230,7 @@ impl Endpoint {
             if waited.is_err() {
                 engine.abort_all(now);
             }
-            match std::mem::take(&mut engine.unreported) {
+            match engine.unreported.clone() {
                 (bytes, Some(cause)) => Err(Error::Unconfirmed(cause.into(), bytes)),
                 _ => Ok(()),
             }

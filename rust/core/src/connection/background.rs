@@ -30,7 +30,7 @@ impl Connection {
         if is_sending && self.sending(|side| side.is_deadlocked(holds_up_peer, now, DEADLOCK_AFTER)) {
             self.returns().warn(format!(
                 "{}: both ends seem to be blocked in send, each waiting for the other to receive; start the send \
-                 with isend and then receive, or raise read_ahead ({} bytes) or window ({} bytes)",
+                 with isend and receive before you wait for it, or raise read_ahead ({} bytes) or window ({} bytes)",
                 self.name, self.progress.budget.limit, self.terms.window
             ));
         }

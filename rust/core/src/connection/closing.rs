@@ -55,13 +55,16 @@ impl Connection {
     }
 
     /// Stops all use of the connection, and gives the operation that is done when the peer's library holds what
-    /// was sent or started. If that is dropped, delivery goes on in the background. `None` if it was closed before.
+    /// was sent or started. If that is dropped, delivery goes on in the background. `None` if the
+    /// program knows how the connection ended: it has aborted it, or an earlier close has returned.
     pub fn close(self: &Arc<Self>) -> Option<Operation> {
         self.close_as(Ending::Close)
     }
 
     pub(crate) fn close_as(self: &Arc<Self>, ending: Ending) -> Option<Operation> {
-        self.stop(ending).then(|| Operation::new(self, Kind::Close, Arc::default()))
+        self.stop(ending);
+        self.sending(|side| !side.has_given_verdict)
+            .then(|| Operation::new(self, Kind::Close, Arc::default()))
     }
 
     /// Also ends a close that is still waiting for its transfers.
@@ -69,9 +72,8 @@ impl Connection {
         self.stop(Ending::Abort);
     }
 
-    /// Returns whether the connection was open.
-    fn stop(&self, ending: Ending) -> bool {
-        let was_open = self.sending(|side| {
+    fn stop(&self, ending: Ending) {
+        self.sending(|side| {
             let was_open = !self.closed.swap(true, SeqCst);
             if was_open {
                 self.mtu();
@@ -85,10 +87,8 @@ impl Connection {
                 self.link.stop_reading();
                 self.link.wake();
             }
-            was_open
         });
         self.returns().announce();
-        was_open
     }
 
     /// Carries out the ending that was waiting for the queue to empty.
@@ -102,6 +102,9 @@ impl Connection {
     /// Says what a close comes to, given how the wait for it ended.
     pub(crate) fn finish_close(&self, waited: Result<()>) -> Result<()> {
         let mut unsent = None;
+        if waited != Err(Error::Interrupted) {
+            self.sending(|side| side.has_given_verdict = true);
+        }
         if waited == Err(Error::Timeout) {
             self.sending(|side| {
                 unsent = side

@@ -165,6 +165,7 @@ impl Connection {
         }
         Ok(Slot::new((driver == Driver::Progress).then(|| Transfer {
             is_attended: false.into(),
+            waiters: 0.into(),
             is_seen: false.into(),
             len: len(),
             connection: self.name.clone(),

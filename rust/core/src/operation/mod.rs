@@ -83,9 +83,12 @@ impl Operation {
 
     /// Waits for a transfer, and takes its steps meanwhile. If the wait ends first, the transfer goes on.
     pub fn attend(&self, wait: &mut Wait) -> Result<Supply<()>> {
-        let waiting = Waiting::new(self);
-        wait.until(&waiting, || Ok(waiting.attempt())).inspect_err(|_| {
-            self.slot.transfer.iter().for_each(|transfer| transfer.is_attended.store(false, Relaxed));
+        let (waiting, transfer) = (Waiting::new(self), self.slot.transfer.as_ref());
+        transfer.map(|transfer| transfer.waiters.fetch_add(1, Relaxed));
+        let waited = wait.until(&waiting, || Ok(waiting.attempt()));
+        transfer.map(|transfer| transfer.waiters.fetch_sub(1, Relaxed));
+        waited.inspect_err(|_| {
+            transfer.inspect(|transfer| transfer.is_attended.store(false, Relaxed));
             self.connection.post();
         })
     }

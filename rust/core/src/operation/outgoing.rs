@@ -64,6 +64,8 @@ pub struct Outgoing {
     is_ending_due: bool,
     /// The link is closed.
     is_over: bool,
+    /// The program knows whether all was delivered: a close has told it, or it has aborted.
+    pub has_given_verdict: bool,
     unseen: Unseen,
     unsent_at_abort: Option<(u64, Error)>,
     /// The length of the last message that a call could not send because the peer was lost, and the error.
@@ -83,6 +85,7 @@ impl Outgoing {
             ending,
             is_ending_due,
             is_over,
+            has_given_verdict: false,
             unseen,
             unsent_at_abort,
             refused,
@@ -218,7 +221,7 @@ impl Outgoing {
 
     /// Says, once, that a call has stood still for `patience` while this end was holding up its peer.
     pub fn is_deadlocked(&mut self, holds_up_peer: bool, now: u64, patience: u64) -> bool {
-        if !holds_up_peer || self.queue.entries().all(Entry::is_transfer) {
+        if !(holds_up_peer && self.queue.entries().any(Entry::has_caller)) {
             self.stalled_since = None;
             return false;
         }
@@ -232,6 +235,7 @@ impl Outgoing {
 
     /// Fails the sends of callers, and any later ones. The stream ends behind the transfers, or at once for an abort.
     pub fn end(&mut self, ending: Ending) {
+        self.has_given_verdict |= ending == Ending::Abort;
         if self.ending >= Some(ending) || self.is_over {
             return;
         }

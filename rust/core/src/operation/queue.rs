@@ -1,8 +1,8 @@
 //! The one order of turns: the operations of one direction, oldest first. Only the head moves bytes.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use super::{Driver, Outcome};
@@ -31,6 +31,8 @@ pub struct Slot {
 pub struct Transfer {
     /// A caller has taken a step since the progress thread last looked.
     pub is_attended: AtomicBool,
+    /// How many threads are blocked in a wait for it.
+    pub waiters: AtomicUsize,
     /// The program has learnt how the transfer ended. A failure that it has not learnt of is logged.
     pub is_seen: AtomicBool,
     /// The length of the message, for a send.
@@ -112,6 +114,11 @@ impl<W> Entry<W> {
     pub fn is_transfer(&self) -> bool {
         self.slot.transfer.is_some()
     }
+
+    /// Whether the program is waiting for it.
+    pub fn has_caller(&self) -> bool {
+        self.slot.transfer.as_ref().is_none_or(|transfer| transfer.waiters.load(Relaxed) > 0)
+    }
 }
 
 /// Whom the changes to a queue concern.
@@ -162,14 +169,11 @@ impl<W> Queue<W> {
         work: W,
         has_begun: fn(&W) -> bool,
     ) -> Result<()> {
-        let (thread, mut place) = (thread_id(), self.entries.len());
-        if self.threads.contains(&thread) {
-            place = self.entries.iter().position(|entry| entry.thread == Some(thread)).unwrap_or(place);
-            if has_begun(&self.entries[place].work) {
-                return Err(Error::Invalid(
-                    "this thread is already half-way through a message on the connection",
-                ));
-            }
+        let (thread, place) = (thread_id(), self.place_for(thread_id()));
+        if self.entries.get(place).is_some_and(|blocked| has_begun(&blocked.work)) {
+            return Err(Error::Invalid(
+                "this thread is already half-way through a message on the connection",
+            ));
         }
         let thread = (driver == Driver::Thread).then_some(thread);
         self.threads.extend(thread);
@@ -177,6 +181,12 @@ impl<W> Queue<W> {
         self.next_number += 1;
         self.news.has_work |= place == 0 && driver == Driver::Progress;
         Ok(())
+    }
+
+    /// The place of the operation that the thread is blocked in, or else the back.
+    fn place_for(&self, thread: usize) -> usize {
+        let blocked = || self.entries.iter().position(|entry| entry.thread == Some(thread));
+        self.threads.contains(&thread).then(blocked).flatten().unwrap_or(self.entries.len())
     }
 
     pub fn next_number(&self) -> u64 {
@@ -188,7 +198,8 @@ impl<W> Queue<W> {
     }
 
     pub fn last_transfer(&self, before: u64) -> Option<Arc<Slot>> {
-        self.entries()
+        self.entries
+            .range(..self.place_for(thread_id()))
             .rfind(|entry| entry.is_transfer() && entry.number < before)
             .map(|entry| entry.slot.clone())
     }

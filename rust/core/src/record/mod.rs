@@ -111,6 +111,11 @@ impl Geometry {
         let capacity = (window + lag + run_ahead + window / 4096 + 256).next_multiple_of(4096);
         Self { window, lag, run_ahead, capacity }
     }
+
+    /// How far the headers of the last message that fitted can reach beyond the window.
+    fn overshoot(&self) -> u64 {
+        self.window / 4096 + 4 * HEADER
+    }
 }
 
 /// The writing end of a stream. The `Writer` sees to it that there is room.

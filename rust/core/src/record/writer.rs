@@ -190,9 +190,13 @@ impl Writer {
     fn admits(&mut self, sink: &mut dyn Sink, message: &Sending) -> Result<bool> {
         self.ended.clone().map_or_else(|| sink.check(), Err)?;
         self.check_size(message)?;
-        let total = message.total();
-        let charge = if total <= self.geometry.window { total } else { 0 };
-        Ok(message.begun || self.fits_window(sink, charge)?)
+        let Geometry { window, lag, .. } = self.geometry;
+        match message.total() {
+            _ if message.begun => Ok(true),
+            total if total <= window => self.fits_window(sink, total),
+            // A longer one begins behind a full window too, or the reader would not know to read it ahead.
+            _ => Self::fits(sink, self.floor, 0, window + lag + self.geometry.overshoot()),
+        }
     }
 
     /// Starts a message that is longer than the window, and sends none of its bytes.

@@ -121,7 +121,7 @@ impl Reader {
 
     /// One step towards having the message that `find_long` has just given whole in the stash.
     pub fn read_ahead(&mut self, source: &mut dyn Source, long: Long) -> Result<Step<()>> {
-        let before = source.position();
+        let (before, held_short) = (source.position(), self.holds_short());
         while source.position() < long.start.min(before + STEP as u64) || self.holds_short() {
             let len = done!(self.next_size_in_stream(source)?);
             if self.partial.is_none() {
@@ -140,7 +140,8 @@ impl Reader {
             }
         }
         match source.position() - before {
-            0 => self.absorb(source),
+            // A short message that was whole in the stash has been taken with no move in the stream.
+            0 if !held_short => self.absorb(source),
             moved => Ok(Step::Moved(moved as usize)),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::engine::{Entry, Stream};
+use super::engine::{Entry, Loss, Stream};
 use super::hub::Hub;
 use crate::record::{Reader, Target, Writer};
 use crate::wake::signal::{Observer, Signal};
@@ -16,6 +16,7 @@ pub struct Link {
     pub id: u64,
     /// Notified of every change to the connection.
     pub signal: Arc<Signal>,
+    pub loss: Loss,
 }
 
 impl Link {
@@ -126,8 +127,10 @@ impl Link {
     /// connection, the engine finishes the close by itself.
     pub fn finish_close(&self, waited: Result<()>) -> Result<()> {
         self.hub.change(|engine, _| {
-            // If the endpoint was closed meanwhile, that close has reported on this connection too.
-            let Some(entry) = engine.entry(self.id) else { return Ok(()) };
+            let Some(entry) = engine.entry(self.id) else {
+                let loss = self.loss.get().cloned();
+                return loss.map_or(Ok(()), |(bytes, cause)| Err(Error::Unconfirmed(cause.into(), bytes)));
+            };
             match (entry.unconfirmed(), waited) {
                 (Some(bytes), Ok(()) | Err(Error::Timeout)) => {
                     let cause = entry.why_unconfirmed();

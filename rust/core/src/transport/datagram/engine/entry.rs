@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::record::{Geometry, HEADER, Record, Sink, Source};
 use crate::sys::time::{NEVER, SECOND};
@@ -18,6 +18,9 @@ const LINGER: u64 = SECOND;
 /// Once the peer has closed too, our last ack is sent this many more times, and is not missed if it is gone.
 const LAST_ACKS: u32 = 4;
 
+/// The bytes that were unconfirmed when the engine forgot a connection, and why. It stays empty if none were.
+pub type Loss = Arc<OnceLock<(u64, Error)>>;
+
 pub struct Entry {
     pub remote_id: u64,
     pub route: Address,
@@ -32,6 +35,7 @@ pub struct Entry {
     pub failure: Option<Error>,
     /// The bytes of transfers that never reached the stream, and why.
     pub unsent: Option<(u64, Error)>,
+    pub loss: Loss,
     /// The end in the stream and the length of each message that is not yet confirmed.
     unconfirmed: VecDeque<(u64, u64)>,
     closed_at: Option<u64>,
@@ -64,6 +68,7 @@ impl Entry {
             window,
             failure: None,
             unsent: None,
+            loss: Loss::default(),
             unconfirmed: VecDeque::new(),
             closed_at: None,
             established: false,

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use self::entries::Entries;
 
-pub(crate) use self::entry::{Entry, Stream};
+pub(crate) use self::entry::{Entry, Loss, Stream};
 use self::input::Senders;
 pub(crate) use self::output::Pace;
 use self::output::{Holding, Outgoing};
@@ -293,6 +293,11 @@ impl Engine {
         }
         let unconfirmed = entry.unconfirmed();
         self.stats.unconfirmed_bytes += unconfirmed.unwrap_or(0);
+        if let Some(bytes) = unconfirmed {
+            // For a close that still waits, it is not its own time that has run out.
+            let cause = Some(entry.why_unconfirmed()).filter(|cause| *cause != Error::Timeout);
+            entry.loss.get_or_init(|| (bytes, cause.unwrap_or(Error::CLOSED)));
+        }
         let unreported = unconfirmed.filter(|_| entry.orphaned);
         if let Some(bytes) = unreported {
             self.unreported = (self.unreported.0 + bytes, Some(entry.why_unconfirmed()));
