@@ -1,13 +1,9 @@
 """What the calls that wait in Python have in common."""
 
-import threading
 import time
 
 from burstwire import _core
 from burstwire.errors import ConfigError, InvalidState
-
-# A signal that lands on another thread does not end a wait on a lock, so the main thread looks up this often.
-_SLICE = 0.05
 
 
 def check_timeout(timeout: float | None) -> None:
@@ -22,12 +18,23 @@ class Deadline:
         check_timeout(timeout)
         self._end = time.monotonic() + (float("inf") if timeout is None else timeout)
 
-    def next_wait(self) -> float:
-        """How long to sleep before looking again; 0 once the time is up."""
-        longest = _SLICE if threading.current_thread() is threading.main_thread() else 3600
-        return max(0, min(self._end - time.monotonic(), longest))
+    def left(self) -> float:
+        """In seconds, which may be infinite; 0 once the time is up."""
+        return max(0, self._end - time.monotonic())
 
 
-def closed_error(what: str) -> BaseException:
-    """While the process is ending, the threads that are left end quietly."""
-    return SystemExit() if _core.is_exiting() else InvalidState(f"{what} is closed")
+def wait_for(flag: _core.Flag, timeout: float) -> bool:
+    """Whether the flag is raised in time. Every blocking wait of an endpoint's Python code is this one.
+
+    Unlike the waits of `threading`, a selector's has no lock for an interrupt to leave held, and the
+    manager's thread can wake a greenlet through it.
+    """
+    selector = _core.Selector()
+    selector.add(0, flag)
+    return bool(selector.select(timeout))
+
+
+def closed_error(what: str) -> InvalidState:
+    """While the process is ending, the threads that are left end here, so the caller must hold no lock."""
+    _core.end_if_exiting()
+    return InvalidState(f"{what} is closed")

@@ -1,18 +1,18 @@
 """Endpoints, and the two calls that need none."""
 
-from contextlib import nullcontext
 from types import TracebackType
 from typing import Any, Self
 
 from burstwire._core import Connection
-from burstwire._node import pool
+from burstwire._node import lookup, pool
 from burstwire._node.dial import dial
-from burstwire._node.runtime import Options, Runtime
+from burstwire._node.runtime import Options
+from burstwire._node.services import OnRequest
 from burstwire._transports import TransportOption
 from burstwire._waiting import check_timeout
 from burstwire.address import parse
 from burstwire.errors import ConfigError
-from burstwire.listener import Listener, OnRequest
+from burstwire.listener import Listener
 from burstwire.params import Limits
 
 __all__ = ["Endpoint", "connect", "listen"]
@@ -23,7 +23,7 @@ Secret = str | bytes | None
 class Endpoint:
     """One UDP port and at most one UD queue pair, for any number of listeners and connections.
 
-    It stays open until `close` or the exit.
+    One that is dropped closes after its listeners and connections.
     """
 
     def __init__(
@@ -40,8 +40,8 @@ class Endpoint:
             raise ConfigError(
                 f"bad address {address!r}: an endpoint has no service; give that to its `listen`"
             )
-        pool.free_port(where.port)
-        self._runtime = Runtime(where, options)
+        self._hold = lookup.bind(where, lambda where: pool.open_unshared(where, options))
+        self._runtime = self._hold.value
 
     @property
     def address(self) -> str:
@@ -60,7 +60,7 @@ class Endpoint:
 
     def listen(self, service: int = 0, *, on_request: OnRequest | None = None) -> Listener:
         """Take connections for a service. `on_request(request)` returns reply data or raises `Rejected`."""
-        return Listener(self._runtime, service, on_request, lambda: None)
+        return Listener(self._runtime, service, on_request, self._runtime.close_if_unused)
 
     def connect(
         self, address: str, *, private_data: bytes = b"", timeout: float | None = None, wait: bool = False
@@ -69,7 +69,7 @@ class Endpoint:
 
         With `wait`, it keeps trying until `timeout` while nothing listens or the name does not resolve.
         """
-        return dial(lambda: nullcontext(self._runtime), address, private_data, timeout, wait)
+        return dial(self._runtime.hold, address, private_data, timeout, wait)
 
     def stats(self) -> dict[str, int]:
         """Counters by name."""
@@ -109,8 +109,13 @@ def listen(
     where, options = parse(address), Options.read(secret, allow_anonymous, transport, params)
     if service and where.service and service != where.service:
         raise ConfigError(f"service={service!r} contradicts the address {address!r}")
-    with pool.for_listen(where, options) as owned:
-        return Listener(owned.runtime, where.service or service, on_request, owned.retire_if_idle)
+    hold = lookup.bind(where, lambda where: pool.for_listen(where, options))
+    try:
+        with hold as runtime:
+            return Listener(runtime, where.service or service, on_request, runtime.close_if_unused)
+    except Exception:
+        hold.value.close_if_unused()
+        raise
 
 
 def connect(

@@ -1,21 +1,20 @@
 """Listening for connections."""
 
 import errno
-import threading
-from collections import deque
 from collections.abc import Callable
 from types import TracebackType
-from typing import Self
+from typing import Self, TypeVar
 
 from burstwire import _core, address
 from burstwire._node.runtime import Options, Runtime
-from burstwire._waiting import Deadline, closed_error
+from burstwire._node.services import Backlog, OnRequest
+from burstwire._waiting import Deadline, closed_error, wait_for
 from burstwire.cm.session import Request
 from burstwire.errors import BindError, ConfigError, InvalidState, Timeout
 
 __all__ = ["Listener", "Request"]
 
-OnRequest = Callable[[Request], object]
+T = TypeVar("T")
 
 
 def check_exposure(ip: str, options: Options) -> None:
@@ -26,56 +25,11 @@ def check_exposure(ip: str, options: Options) -> None:
         )
 
 
-class Backlog:
-    """The connections that wait for `accept`. The manager's thread fills it."""
-
-    def __init__(self, size: int, on_request: OnRequest | None) -> None:
-        self.on_request = on_request
-        self.flag = _core.Flag()
-        self.closed = False
-        self._size = size
-        self._changed = threading.Condition()
-        self._ready: deque[_core.Connection] = deque()
-        self._handshakes = 0
-
-    def has_room(self) -> bool:
-        return len(self._ready) + self._handshakes < self._size
-
-    def reserve(self) -> Self:
-        self._handshakes += 1
-        return self
-
-    def failed(self, error: Exception) -> None:
-        self._handshakes -= 1
-
-    def established(self, connection: _core.Connection) -> None:
-        self._handshakes -= 1
-        with self._changed:
-            if not self.closed:
-                self._ready.append(connection)
-                self.flag.set(True)
-                return self._changed.notify_all()
-        connection.abort()
-
-    def take(self, deadline: Deadline) -> _core.Connection | None:
-        with self._changed:
-            while not self._ready and not self.closed and (wait := deadline.next_wait()):
-                self._changed.wait(wait)
-            connection = self._ready.popleft() if self._ready else None
-            self.flag.set(bool(self._ready) or self.closed)
-            return connection
-
-    def close(self) -> None:
-        with self._changed:
-            self.closed, unwanted, self._ready = True, self._ready, deque()
-            self.flag.set(True)
-            self._changed.notify_all()
-        for connection in unwanted:
-            connection.abort()
-
-
 class Listener:
-    """Comes from `burstwire.listen` or `Endpoint.listen`. `for` gives its connections until it is closed."""
+    """Comes from `burstwire.listen` or `Endpoint.listen`. `for` gives its connections until it is closed.
+
+    One that is dropped closes.
+    """
 
     def __init__(
         self, runtime: Runtime, service: int, on_request: OnRequest | None, after_close: Callable[[], None]
@@ -91,13 +45,19 @@ class Listener:
             raise ConfigError(f"cannot listen on {runtime.route}: no transport works ({choice.explain()})")
         self._runtime, self._service, self._after_close = runtime, service, after_close
         self._address = f"{runtime.route}/{service}" if service else str(runtime.route)
-        self._backlog = Backlog(runtime.limits.backlog, on_request)
-        with runtime.lock:
+        self._on_request = on_request
+        self._backlog = Backlog(runtime.limits.backlog, self)
+        sweep = runtime.services.sweep
+        self._hold = runtime.hold(lambda now: sweep(service))
+        try:
+            with runtime.lock:
+                is_added = not runtime.closed and runtime.services.add(service, self._backlog)
             runtime.check_open()
-            if service in runtime.manager.services:
+            if not is_added:
                 raise BindError(errno.EADDRINUSE, f"cannot listen on {self._address}: Address already in use")
-            runtime.manager.services[service] = self._backlog
-            runtime.on_close.append(self._withdraw)
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def address(self) -> str:
@@ -111,12 +71,22 @@ class Listener:
 
     def accept(self, *, timeout: float | None = None) -> _core.Connection:
         """Take the next connection."""
+        deadline = Deadline(timeout)
+        while not (connection := self._take(lambda connection: connection)):
+            if not wait_for(self._backlog.flag, deadline.left()):
+                raise self._timed_out()
+        return connection
+
+    def _take(self, wrap: Callable[[_core.Connection], T]) -> T | None:
         self._runtime.core.check()
-        if connection := self._backlog.take(Deadline(timeout)):
+        if connection := self._backlog.take(wrap):
             return connection
         if self._backlog.closed:
             raise closed_error(f"the listener on {self._address}")
-        raise Timeout(f"listener on {self._address}: timed out")
+        return None
+
+    def _timed_out(self) -> Timeout:
+        return Timeout(f"listener on {self._address}: timed out")
 
     def fileno(self) -> int:
         """A descriptor that is readable for as long as `accept` would return or raise at once."""
@@ -140,16 +110,11 @@ class Listener:
         """Stop listening, and abort the connections that were never accepted. The others stay open."""
         if self._runtime.core.inherited:
             return
-        with self._runtime.lock:
-            if self._backlog.closed or self._runtime.closed:
-                return
-            self._runtime.on_close.remove(self._withdraw)
-            self._withdraw()
+        # No signal handler can run between these two lines, and after them the manager would do the rest.
+        self._backlog.closed = True
+        self._hold.release()
+        self._runtime.services.sweep(self._service)
         self._after_close()
-
-    def _withdraw(self) -> None:
-        del self._runtime.manager.services[self._service]
-        self._backlog.close()
 
     def __enter__(self) -> Self:
         return self

@@ -16,7 +16,7 @@ import burstwire as bw
 from burstwire import aio
 from burstwire.aio import _reactor
 from tests.aio.support import cancelled, counting_turns, local_pair, remote_pair
-from tests.support import traffic, usage
+from tests.support import life, traffic, usage
 from tests.support.traffic import KiB, MiB, fingerprint, numbered, payload
 
 on_each_loop = pytest.mark.usefixtures("new_loop")
@@ -168,12 +168,12 @@ async def test_waiting_connections_cost_no_descriptor_no_thread_and_no_cpu(trans
         asyncio.TaskGroup() as group,
     ):
         await join()
-        before = usage.descriptors(), threading.active_count()
+        before = life.held()
         for _ in range(200):
             await join()
         await asyncio.sleep(0.05)
-        assert usage.descriptors() <= before[0]
-        assert threading.active_count() <= before[1]
+        assert life.held()[0] <= before[0]
+        assert life.held()[1] <= before[1]
         cpu = time.process_time()
         await asyncio.sleep(0.3)
         assert time.process_time() - cpu < 0.015

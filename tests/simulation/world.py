@@ -317,7 +317,7 @@ class World:
         if self.cluster.run_until(lambda: not host.runtime.stats()["connections"], self.peer_timeout):
             host.audit()
             with contextlib.suppress(bw.BrokenPipe, bw.PeerLost):  # The peers judge what they were owed.
-                host.runtime.finish_close(0)
+                host.runtime.close(0)
             host.leave()
             self._port_closed(host, [end for end in self._ends_of(host) if end.window is None])
             self.cluster.after(self._duration(), lambda: self.start(host.port))

@@ -1,20 +1,20 @@
 """One call of `connect`, from checking its arguments to its result."""
 
 import copy
-import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from burstwire import _core, address
+from burstwire._node import lookup
 from burstwire._node.retry import Retry
-from burstwire._node.runtime import Runtime
-from burstwire._waiting import Deadline, closed_error
+from burstwire._node.runtime import Hold, Runtime
+from burstwire._threads import RLock
+from burstwire._waiting import Deadline, wait_for
 from burstwire.cm.server import check_private_data
 from burstwire.errors import ConfigError, InvalidState, Timeout, Unreachable
 
-#: Gives the endpoint to dial from, and keeps it open for the block if it is one of the shared pool.
-Borrow = Callable[[], AbstractContextManager[Runtime]]
+#: Gives the endpoint to dial from.
+Borrow = Callable[[], Hold]
 
 
 class Target(NamedTuple):
@@ -24,8 +24,8 @@ class Target(NamedTuple):
     private_data: bytes
 
     @classmethod
-    def resolve(cls, text: str, private_data: object) -> "Target":
-        where, data = address.parse(text), check_private_data(private_data, "private_data")
+    def at(cls, where: address.Address, found: lookup.Candidates | None, private_data: bytes) -> "Target":
+        """`found` is what a name stands for, and None for any other address."""
         if where.is_ib:
             gid, lid = where.gid_and_lid
             # Queue pairs 0 and 1 manage the subnet.
@@ -35,8 +35,8 @@ class Target(NamedTuple):
                 )
             routes = [_core.Route.ib(gid, where.port, lid, 0)]
         else:
-            routes = [_core.Route.ip(*found) for found in address.resolve(where, bind=False)]
-        return cls(str(where), routes, where.service, data)
+            routes = [_core.Route.ip(*each) for each in found or address.resolve(where, bind=False)]
+        return cls(str(where), routes, where.service, private_data)
 
 
 class Attempt:
@@ -44,7 +44,7 @@ class Attempt:
 
     def __init__(self, runtime: Runtime, target: Target, on_done: Callable[[], None]) -> None:
         self._runtime, self._target, self._on_done = runtime, target, on_done
-        self._lock = threading.Lock()
+        self._lock = RLock()
         self._id = 0
         self._wanted = True
         self.result: _core.Connection | Exception | None = None
@@ -69,11 +69,16 @@ class Attempt:
             if runtime.closed:
                 self.failed(InvalidState(f"the endpoint {runtime.route} is closed"))
             elif self._wanted:
-                self._id = runtime.manager.connect(name, usable, service, private_data, self, now)
+                try:
+                    self._id = runtime.manager.connect(name, usable, service, private_data, self, now)
+                except Exception as error:
+                    self.failed(copy.copy(error))
+                    raise
 
         with runtime.lock:
-            runtime.check_open()
-            runtime.driver.submit(begin)
+            if not runtime.closed:
+                return runtime.driver.submit(begin)
+        runtime.check_open()
 
     def established(self, connection: _core.Connection) -> None:
         if not self._finish(connection):
@@ -100,8 +105,7 @@ class Attempt:
         result, self.result = self.result, None
         if isinstance(result, _core.Connection):
             return result
-        if _core.is_exiting():
-            raise closed_error("the endpoint")
+        _core.end_if_exiting()
         if result:
             # Raising the error that this frame holds would make a cycle that keeps every caller's frame.
             raise copy.copy(result)
@@ -112,30 +116,28 @@ def dial(
     borrow: Borrow, text: str, private_data: bytes, timeout: float | None, wait: bool
 ) -> _core.Connection:
     deadline, retry = Deadline(timeout), Retry(wait, timeout)
+    where, private_data = address.parse(text), check_private_data(private_data, "private_data")
     while True:
         try:
-            target = Target.resolve(text, private_data)
+            target = Target.at(where, lookup.find(where, deadline.left(), bind=False), private_data)
             with borrow() as runtime:
                 return _try_once(runtime, target, deadline)
         except (Unreachable, Timeout) as error:
             if not retry.absorbs(error):
                 raise
-        closed = threading.Event()
-        with borrow() as runtime, runtime.notifying_close(closed.set):
-            pause = Deadline(retry.next_pause(runtime.limits))
-            while (seconds := pause.next_wait()) and not closed.wait(seconds):
-                pass
+        with borrow() as runtime:
+            runtime.check_open()
+            wait_for(runtime.closing, retry.next_pause(runtime.limits))
+            runtime.check_open()
         retry.begin_try()
 
 
 def _try_once(runtime: Runtime, target: Target, deadline: Deadline) -> _core.Connection:
-    done = threading.Lock()
-    done.acquire()
-    attempt = Attempt(runtime, target, done.release)
+    done = _core.Flag()
+    attempt = Attempt(runtime, target, lambda: done.set(True))
     try:
         attempt.start()
-        while (wait := deadline.next_wait()) and not done.acquire(timeout=wait):
-            pass
+        wait_for(done, deadline.left())
         return attempt.take()
     except BaseException:
         if not runtime.core.inherited:

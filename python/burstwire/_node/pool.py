@@ -1,122 +1,105 @@
-"""The endpoints that the library owns, for `listen` and `connect`. Each closes once nothing uses it."""
+"""Which endpoint a call gets. `listen` and `connect` share those that they open."""
 
+import functools
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import ParamSpec
 
-from burstwire import address
-from burstwire._node.runtime import Options, Runtime
-from burstwire.cm.table import State
-from burstwire.errors import Error
+from burstwire import _core, address
+from burstwire._node.runtime import Hold, Options, Runtime, open_endpoint, started
+from burstwire._threads import RLock
+from burstwire.address import Address
 
-#: An endpoint for `connect` stays this long, in case another call follows.
-_LINGER = 1.0
+P = ParamSpec("P")
 
-_lock = threading.RLock()
-_owned: dict[object, "Owned"] = {}
+#: An endpoint for `connect` stays for this many seconds, in case another call follows.
+_LINGER = 0.1
+
+_ANY = Address("*", 0)
+
+#: Makes racing calls open one endpoint. Nobody waits while holding it.
+_lock = RLock()
+#: By the address that is listened on, or None for `connect`, and by the key of the options.
+_shared: dict[tuple[Address | None, object], "weakref.ref[Runtime]"] = {}
 
 
-class Owned:
-    def __init__(self, runtime: Runtime, key: object, linger: float) -> None:
-        self.runtime = runtime
-        self.options_key: object = None
-        self._key, self._linger = key, linger
-        self._holds = 0
-        self._idle_since: float | None = None
-        _owned[key] = self
+def _opener(function: Callable[P, Hold]) -> Callable[P, Hold]:
+    """A traceback keeps its frames' variables, and with them a half-opened endpoint. This clears them."""
 
-    @contextmanager
-    def held(self) -> Iterator[Runtime]:
-        """Entered with the lock held; the body runs without it."""
-        self._holds, self._idle_since = self._holds + 1, None
-        self.runtime.driver.after_round = self._after_round
-        _lock.release()
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Hold:
+        _core.end_if_exiting()
         try:
-            yield self.runtime
-        finally:
-            _lock.acquire()
-            self._holds -= 1
-            self.runtime.driver.submit(lambda now: None)
+            return function(*args, **kwargs)
+        except BaseException as error:
+            entry = error.__traceback__
+            while entry := entry and entry.tb_next:
+                with suppress(RuntimeError):  # An exception that was raised before can list a running frame.
+                    entry.tb_frame.clear()
+            raise
 
-    def _is_unused(self) -> bool:
-        return not self._holds and not self.runtime.manager.services
-
-    def _retire(self) -> None:
-        if _owned.get(self._key) is self:
-            del _owned[self._key]
-        with suppress(Error):  # The manager has warned of whatever was unconfirmed.
-            self.runtime.close()
-
-    def retire_if_idle(self) -> None:
-        """Frees the port now, instead of a moment later on the manager's thread."""
-        with _lock:
-            if self._is_unused() and not self.runtime.stats()["connections"]:
-                self._retire()
-
-    def _after_round(self, now: float) -> float | None:
-        manager = self.runtime.manager
-        if self.runtime.closed or manager.connections or manager.handshakes or not self._is_unused():
-            self._idle_since = None
-            return None
-        self._idle_since = self._idle_since or now
-        until = self._idle_since + (_LINGER if manager.population[State.DREQ_SENT] else self._linger)
-        if now < until:
-            return until
-        # Whoever has the lock may be waiting for this thread to end.
-        if not _lock.acquire(blocking=False):
-            return now + 0.001
-        try:
-            if self._is_unused():
-                self._retire()
-        finally:
-            _lock.release()
-        return None
+    return call
 
 
-@contextmanager
-def for_connect(options: Options) -> Iterator[Runtime]:
-    key = options.key()
+@_opener
+def for_connect(options: Options) -> Hold:
+    key = None, options.key()
     with _lock:
-        owned = _owned.get(key)
-        if owned is None or owned.runtime.closed:
-            owned = Owned(Runtime(address.Address("*", 0), options), key, _LINGER)
-        with owned.held() as runtime:
-            yield runtime
+        return _borrow(key) or _share(key, open_endpoint(_ANY, options, _LINGER))
 
 
-def free_port(port: int) -> None:
-    """Closes any endpoint of ours that is only about to give this port up."""
-    with _lock:
-        for key, owned in list(_owned.items()):
-            if port and isinstance(key, address.Address) and key.port == port:
-                owned.retire_if_idle()
-
-
-@contextmanager
-def for_listen(where: address.Address, options: Options) -> Iterator[Owned]:
+@_opener
+def for_listen(where: Address, options: Options) -> Hold:
     """An address that we still hold for other services, or for accepted connections, is used again."""
     options_key = options.key()
+    key = Address(where.host, where.port), options_key
+    if hold := _borrow(key):
+        return hold
+    _free_port(where.port)
     with _lock:
-        free_port(where.port)
-        owned = _owned.get(address.Address(where.host, where.port))
-        if owned is None or owned.runtime.closed or owned.options_key != options_key:
-            runtime = Runtime(where, options)
-            host = address.parse(str(runtime.route)).host if where.is_ib else where.host
-            owned = Owned(runtime, address.Address(host, runtime.route.socket_address[1]), 0)
-            owned.options_key = options_key
-        try:
-            with owned.held():
-                yield owned
-        except BaseException:
-            owned.retire_if_idle()
-            raise
+        if hold := _borrow(key):
+            return hold
+        hold = open_endpoint(where, options)
+        route = hold.value.route
+        host = address.parse(str(route)).host if where.is_ib else where.host
+        return _share((Address(host, route.socket_address[1]), options_key), hold)
+
+
+@_opener
+def open_unshared(where: Address, options: Options) -> Hold:
+    _free_port(where.port)
+    return open_endpoint(where, options)
+
+
+def _borrow(key: tuple[Address | None, object]) -> Hold | None:
+    if (ref := _shared.get(key)) and (runtime := ref()):
+        hold = runtime.hold()
+        if not runtime.closed:
+            return hold
+    return None
+
+
+def _share(key: tuple[Address | None, object], hold: Hold) -> Hold:
+    for other, ref in list(_shared.items()):
+        if ref() is None:
+            _shared.pop(other, None)
+    _shared[key] = weakref.ref(hold.value)
+    return hold
+
+
+def _free_port(port: int) -> None:
+    """Closes any endpoint of ours that is only about to give this port up."""
+    for runtime in started() if port else ():
+        if runtime.route.socket_address[1] == port:
+            runtime.close_if_unused()
 
 
 def _forget() -> None:
     global _lock
-    _lock = threading.RLock()
-    _owned.clear()
+    _lock = RLock()
+    _shared.clear()
 
 
 os.register_at_fork(after_in_child=_forget)

@@ -1,21 +1,41 @@
-"""One open endpoint: its devices, the core and the connection manager, from opening to closing."""
+"""One open endpoint: its devices, the core and the connection manager, from opening to closing.
+
+A signal handler can raise at the start of any Python function, after any call and at the end of any loop. So
+nothing here counts on its caller to finish: whoever uses an endpoint has a `Hold`, which reference counting
+gives back, and the manager's thread completes any close that was begun. Each step of a close can be repeated.
+"""
 
 import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
-from burstwire import _core, _transports, address
+from burstwire import _core, _log, _threads, _transports, address
 from burstwire._node import at_exit
+from burstwire._node.services import Services
 from burstwire._transports import TransportOption, shm
-from burstwire._waiting import closed_error
+from burstwire._waiting import closed_error, wait_for
 from burstwire.cm import auth
-from burstwire.cm.driver import Driver
+from burstwire.cm.driver import Command, Driver
 from burstwire.cm.local import LocalEndpoint
 from burstwire.cm.manager import Manager
-from burstwire.errors import ConfigError, InvalidState
+from burstwire.cm.table import State
+from burstwire.errors import BindError, ConfigError, Error, InvalidState, PeerLost
 from burstwire.params import Limits, Registry
+
+#: Keeps an endpoint open until it is released or dropped.
+Hold = _core.Guard["Runtime"]
+
+#: An unused endpoint stays for up to this many seconds, to repeat a DREQ that has had no answer.
+_DREQ_LINGER = 1.0
+#: A close waits this many seconds for the manager's thread, which an `on_request` can hold up.
+_STOP_WAIT = 1.0
+
+_started: set["weakref.ref[Runtime]"] = set()
+os.register_at_fork(after_in_child=_started.clear)
 
 
 class Options(NamedTuple):
@@ -46,22 +66,28 @@ class Options(NamedTuple):
         """Equal for options that one endpoint can serve."""
         try:
             namespace = shm.network_namespace()
-        except OSError:
+        except (FileNotFoundError, PermissionError):
             namespace = 0
         return self.secret, self.allow_anonymous, self.transport, self.registry.limits, namespace
 
 
 class Runtime:
+    """It has no manager's thread unless it comes from `open_endpoint`."""
+
     def __init__(
         self, where: address.Address, options: Options, random_bytes: Callable[[int], bytes] | None = None
     ) -> None:
         random_bytes = random_bytes or auth.Entropy()
         self.options = options
         self.closed = False
-        #: Guards `closed` and the table of services.
-        self.lock = threading.RLock()
-        #: Each is called once, when the endpoint closes.
-        self.on_close: list[Callable[[], None]] = []
+        #: Is raised once `closed` is true.
+        self.closing = _core.Flag()
+        #: Guards `closed`, the holds and the services. Nobody waits while holding it.
+        self.lock = _threads.RLock()
+        self._holds: set[object] = set()
+        self._linger, self._idle_since = 0.0, 0.0
+        self._has_thread = self._has_closed_connections = False
+        self._stopped = _core.Flag()
         endpoint_id = int.from_bytes(random_bytes(8))
         self.core, self.route, transports, offered = _transports.open_all(
             where, options.transport, options.registry, endpoint_id
@@ -71,67 +97,176 @@ class Runtime:
             self.core, endpoint_id, self.limits, options.secret, transports, offered, random_bytes
         )
         self.manager = Manager(self.local)
+        self.services = Services(self.manager, self.lock)
         if isinstance(network := options.transport, _core.SimNetwork) and network.virtual_time:
             self.driver = Driver(self.manager, lambda: network.now_ns / 1e9)
         else:
             self.driver = Driver(self.manager)
-            self.driver.start()
-            at_exit.register(self)
+
+    def hold(self, at_release: Command = lambda now: None) -> Hold:
+        """The manager's thread runs `at_release`, and in the same round sees whether any hold is left."""
+        self.core.check()
+        token = object()
+        calls = partial(self._holds.discard, token), partial(self.driver.enqueue, at_release), self.core.wake
+        hold = _core.Guard(self, calls)
+        try:
+            with self.lock:
+                self._holds.add(token)
+                self._idle_since = 0
+        except BaseException:
+            hold.release()
+            raise
+        return hold
+
+    def start(self, linger: float) -> None:
+        """The endpoint closes by itself once it has had no hold and no connection for `linger` seconds."""
+        if isinstance(network := self.options.transport, _core.SimNetwork) and network.virtual_time:
+            return
+        at_exit.call_last(_close_all)
+        _started.add(weakref.ref(self, _started.discard))
+        self._linger = linger
+        try:
+            self._has_thread = True
+            _threads.start(self._run)
+        except BindError:
+            self._has_thread = False
+            self.stop()
+            raise
 
     def check_open(self) -> None:
         self.core.check()
         if self.closed:
+            self._check_not_failed()
             raise closed_error(f"the endpoint {self.route}")
 
-    @contextmanager
-    def notifying_close(self, notify: Callable[[], None]) -> Iterator[None]:
-        """Calls `notify` if the endpoint closes during the block, and then raises as `check_open` does."""
-        self.check_open()
-        with self.lock:
-            self.check_open()
-            self.on_close.append(notify)
-        try:
-            yield
-        finally:
-            if not self.core.inherited:
-                with self.lock:
-                    if not self.closed:
-                        self.on_close.remove(notify)
-        self.check_open()
+    def _check_not_failed(self) -> None:
+        if self.driver.failure:
+            raise PeerLost(f"the endpoint {self.route} was aborted: {self.driver.failure}")
 
     def stats(self) -> dict[str, int]:
         return dict(self.core.counters()) | self.local.counters | {"handshakes": self.manager.handshakes}
 
-    def begin_close(self) -> bool:
-        """Returns False if somebody else has begun."""
-        with self.lock:
-            if self.closed:
-                return False
-            self.closed = True
-        message = f"the endpoint {self.route} is closed"
-        self.driver.submit(lambda now: self.manager.cancel_all(lambda: InvalidState(message), now))
-        while self.on_close:
-            self.on_close.pop()()
-        self.core.close_connections()
-        return True
+    @property
+    def is_gone(self) -> bool:
+        """Whether nothing is left for a close to do."""
+        return self.core.inherited or wait_for(self._stopped, 0)
 
-    def finish_close(self, timeout: float | None, *, drain: bool = True) -> None:
-        try:
-            if drain:
-                self.core.drain(timeout)
-        finally:
-            self.driver.stop()
-            self.core.stop()
-            for transport in self.local.transports.values():
-                transport.close()
-            at_exit.unregister(self)
+    def begin_close(self, *, clean: bool = True) -> None:
+        """Unless it is `clean`, the peers get `PeerLost` after what was sent."""
+        with self.lock:
+            self.closed = True
+            self.closing.set(True)
+            message, manager = f"the endpoint {self.route} is closed", self.manager
+            self.driver.submit(lambda now: manager.cancel_all(lambda: InvalidState(message), now))
+            self.services.close()
+            if not self._has_closed_connections:
+                self._has_closed_connections = True
+                self.core.close_connections(clean)
 
     def close(self, timeout: float | None = None) -> None:
-        if not self.core.inherited and self.begin_close():
-            self.finish_close(timeout)
+        """Any number of threads may call it, and each waits for the delivery."""
+        if not self.is_gone:
+            with self._stopping():
+                try:
+                    self.begin_close()
+                    self.core.drain(timeout)
+                finally:
+                    self.stop()
+        if not self.core.inherited:
+            self._check_not_failed()
+
+    def close_if_unused(self) -> None:
+        """Frees the port now, instead of a moment later on the manager's thread."""
+        with self.lock:
+            if self._holds:
+                return
+            self.services.close()
+            if self.stats()["connections"]:
+                return
+            self.closed = True
+        with suppress(Error):  # The manager has warned of whatever was unconfirmed.
+            self.close()
 
     def abort(self) -> None:
-        if not self.core.inherited:
-            self.core.abort_connections()
-            if self.begin_close():
-                self.finish_close(None, drain=False)
+        if not self.is_gone:
+            with self._stopping():
+                self.core.abort_connections()
+                self.stop()
+
+    def stop(self) -> None:
+        """Gives back the port and the threads, and aborts what has not been delivered."""
+        if self.is_gone:
+            return
+        self._stopping().release()
+        if not self._has_thread or self.driver.is_current():
+            self._finish()
+        # A signal handler's thread may have the lock, without which the manager's cannot finish.
+        elif _threads.is_mine(self.lock) or not wait_for(self._stopped, _STOP_WAIT):
+            self._release()
+
+    def _stopping(self) -> _core.Guard[None]:
+        """Makes the manager's thread finish the endpoint."""
+        return _core.Guard(None, [partial(setattr, self.driver, "stopping", True), self.core.wake])
+
+    def _run(self) -> None:
+        self.driver.after_round = self._close_when_idle
+        try:
+            self.driver.run()
+        finally:
+            self.driver.after_round = None
+            self._finish()
+
+    def _finish(self) -> None:
+        try:
+            self.begin_close(clean=not self.driver.failure)
+            self.driver.run_round(0, 0)
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self.begin_close()
+        self.core.stop()
+        for transport in self.local.transports.values():
+            transport.close()
+        self._stopped.set(True)
+
+    def _close_when_idle(self, now: float) -> float | None:
+        manager = self.manager
+        if self._holds or manager.connections or manager.handshakes:
+            self._idle_since = 0
+            return None
+        with self.lock:
+            if not self._holds:
+                self._idle_since = self._idle_since or now
+                linger = _DREQ_LINGER if manager.population[State.DREQ_SENT] else self._linger
+                if now < self._idle_since + linger:
+                    return self._idle_since + linger
+                self.closed = self.driver.stopping = True
+        return None
+
+
+def open_endpoint(where: address.Address, options: Options, linger: float = 0) -> Hold:
+    """`where` is not a name. The result is the endpoint's only hold."""
+    if sys.is_finalizing():
+        raise InvalidState(f"cannot open an endpoint on {where}: the interpreter is shutting down")
+    hold = Runtime(where, options).hold()
+    hold.value.start(linger)
+    return hold
+
+
+def started() -> list[Runtime]:
+    """The endpoints of this process that have a port and threads."""
+    return [runtime for ref in list(_started) if (runtime := ref()) and not runtime.is_gone]
+
+
+def _close_all(clean: bool) -> None:
+    if not (runtimes := started()):
+        return
+    _core.begin_exit()
+    for runtime in runtimes:
+        runtime.begin_close(clean=clean)
+    for runtime in runtimes:
+        try:
+            runtime.close()
+        except Error as error:
+            _log.info("at exit, %s", error)  # The manager has warned of each connection.

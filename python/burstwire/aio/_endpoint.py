@@ -2,28 +2,28 @@
 
 import asyncio
 import inspect
-import ipaddress
 import math
 import time
 from collections.abc import Callable, Generator
-from contextlib import nullcontext
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import burstwire
 from burstwire import _core
-from burstwire._node import pool
+from burstwire._node import lookup, pool
 from burstwire._node.dial import Attempt, Borrow, Target
 from burstwire._node.retry import Retry
 from burstwire._node.runtime import Options, Runtime
-from burstwire._transports import TRY_NEXT_ADDRESS, TransportOption
-from burstwire.address import Address, parse, resolve
+from burstwire._node.services import OnRequest
+from burstwire._transports import TransportOption
+from burstwire._waiting import wait_for
+from burstwire.address import Address, parse
 from burstwire.aio._connection import Connection
 from burstwire.aio._opening import opening
 from burstwire.aio._reactor import current, deadline_after
+from burstwire.cm.server import check_private_data
 from burstwire.endpoint import Secret
-from burstwire.errors import BindError, ConfigError, InvalidState, Timeout, Unreachable
-from burstwire.listener import OnRequest
+from burstwire.errors import ConfigError, InvalidState, Timeout, Unreachable
 from burstwire.params import Limits
 
 T = TypeVar("T")
@@ -51,19 +51,17 @@ class Listener:
     @opening
     async def accept(self, *, timeout: float | None = None) -> Connection:
         """Take the next connection. If this is cancelled, none is lost."""
-        if connection := await current().until(self._sync._backlog.flag, self._take, deadline_after(timeout)):
-            return Connection(connection)
-        raise Timeout(f"listener on {self.address}: timed out")
+        deadline = deadline_after(timeout)
+        self._sync._runtime.core.check()
+        # The connection is taken last, so that nothing can raise between that and the return.
+        while await _raised(self._sync._backlog.flag, deadline):
+            if connection := self._sync._take(Connection):
+                return connection
+        raise self._sync._timed_out()
 
     def fileno(self) -> int:
         """A descriptor that is readable for as long as `accept` would return or raise at once."""
         return self._sync.fileno()
-
-    def _take(self) -> _core.Connection | None:
-        try:
-            return self._sync.accept(timeout=0)
-        except Timeout:
-            return None
 
     def __aiter__(self) -> Self:
         return self
@@ -114,7 +112,7 @@ class Endpoint:
 
         self._asked, self._open_on = address, open_on
         self._closed_unopened = False
-        self._opened = None if _is_name(parse(address)) else open_on(address)
+        self._opened = None if lookup.is_name(parse(address)) else open_on(address)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -154,8 +152,7 @@ class Endpoint:
 
         With `wait`, it keeps trying until `timeout` while nothing listens or the name does not resolve.
         """
-        runtime = self._sync._runtime
-        return await _dial(lambda: nullcontext(runtime), address, private_data, timeout, wait)
+        return await _dial(self._sync._runtime.hold, address, private_data, timeout, wait)
 
     def stats(self) -> dict[str, int]:
         """Counters by name."""
@@ -168,15 +165,16 @@ class Endpoint:
             self._closed_unopened = True
             return
         runtime = self._opened._runtime
-        if runtime.core.inherited or not runtime.begin_close():
-            return
+        if runtime.is_gone:
+            return runtime.close()
         try:
+            runtime.begin_close()
             while not runtime.core.is_settled() and time.monotonic() < deadline:
                 await asyncio.sleep(_SETTLE_RECHECK)
+            runtime.close(0)
         except BaseException:
-            runtime.finish_close(None, drain=False)
+            runtime.stop()
             raise
-        runtime.finish_close(0)
 
     async def __aenter__(self) -> Self:
         if self._opened is None:
@@ -252,60 +250,45 @@ def _plain(on_request: OnRequest | None) -> OnRequest | None:
     return on_request
 
 
-def _is_name(where: Address) -> bool:
-    try:
-        ipaddress.ip_address(where.host)
-    except ValueError:
-        return where.host not in ("", "*") and ":" not in where.host
-    return False
+async def _raised(flag: _core.Flag, deadline: float) -> bool:
+    return bool(await current().until(flag, lambda: wait_for(flag, 0), deadline))
+
+
+async def _find(where: Address, deadline: float, *, bind: bool) -> lookup.Candidates | None:
+    if not lookup.is_name(where):
+        return None
+    pending = lookup.begin(where, bind=bind)
+    await _raised(pending.done, deadline)
+    return pending.result()
 
 
 async def _bind(address: str, open_on: Callable[[str], T]) -> T:
     """Only the look-up runs on another thread, so that a cancellation leaves nothing open."""
-    if not _is_name(where := parse(address)):
-        return open_on(address)
-    found = await asyncio.to_thread(resolve, where, bind=True)
-    *preferred, last = (str(where._replace(host=f"{ip}%{scope}" if scope else ip)) for ip, _, scope in found)
-    for candidate in preferred:
-        try:
-            return open_on(candidate)
-        except BindError as error:
-            if error.errno not in TRY_NEXT_ADDRESS:
-                raise
-    return open_on(last)
-
-
-async def _find(address: str, private_data: bytes, deadline: float) -> Target:
-    if not _is_name(where := parse(address)):
-        return Target.resolve(address, private_data)
-    try:
-        async with asyncio.timeout(None if deadline == math.inf else deadline - time.monotonic()):
-            return await asyncio.to_thread(Target.resolve, address, private_data)
-    except TimeoutError:
-        raise Timeout(f"cannot connect to {where}: timed out looking up {where.host!r}") from None
+    where = parse(address)
+    if found := await _find(where, math.inf, bind=True):
+        return lookup.bind_first(where, found, lambda where: open_on(str(where)))
+    return open_on(address)
 
 
 async def _dial(
     borrow: Borrow, address: str, private_data: bytes, timeout: float | None, wait: bool
 ) -> Connection:
     deadline, retry = deadline_after(timeout), Retry(wait, timeout)
+    where, private_data = parse(address), check_private_data(private_data, "private_data")
+    current()  # If the loop's descriptor cannot be made, no handshake has begun.
     while True:
         try:
-            target = await _find(address, private_data, deadline)
+            target = Target.at(where, await _find(where, deadline, bind=False), private_data)
             with borrow() as runtime:
                 return await _try_once(runtime, target, deadline)
         except (Unreachable, Timeout) as error:
             if not retry.absorbs(error):
                 raise
         with borrow() as runtime:
-            await _pause(runtime, retry.next_pause(runtime.limits))
+            runtime.check_open()
+            await _raised(runtime.closing, deadline_after(retry.next_pause(runtime.limits)))
+            runtime.check_open()
         retry.begin_try()
-
-
-async def _pause(runtime: Runtime, seconds: float) -> None:
-    closed = _core.Flag()
-    with runtime.notifying_close(lambda: closed.set(True)):
-        await current().until(closed, lambda: runtime.closed, deadline_after(seconds))
 
 
 async def _try_once(runtime: Runtime, target: Target, deadline: float) -> Connection:
@@ -313,7 +296,7 @@ async def _try_once(runtime: Runtime, target: Target, deadline: float) -> Connec
     attempt = Attempt(runtime, target, lambda: done.set(True))
     try:
         attempt.start()
-        await current().until(done, lambda: attempt.result is not None, deadline)
+        await _raised(done, deadline)
         return Connection(attempt.take())
     except BaseException:
         if not runtime.core.inherited:

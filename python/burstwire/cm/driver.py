@@ -1,11 +1,11 @@
 """The thread that runs an endpoint's connection manager. Other threads leave it commands."""
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
-from burstwire import _log
+from burstwire import _log, _threads
 from burstwire.cm.manager import Manager
 
 #: Is given the time.
@@ -13,6 +13,8 @@ Command = Callable[[float], object]
 
 #: A round this soon after a session's last change belongs to the same exchange.
 _EXCHANGE_TIME = 0.002
+#: Seconds until the timers run again after one has raised.
+_PAUSE_AFTER_FAILURE = 0.01
 
 
 class Driver:
@@ -21,57 +23,70 @@ class Driver:
         self._core = manager.local.core
         self._clock = clock
         self._commands: deque[Command] = deque()
-        self._stopping = False
+        #: Takes a command in one native step, and does not wake the thread.
+        self.enqueue = self._commands.append
+        #: Ends `run` once the core is woken.
+        self.stopping = False
+        #: Why one of the core's threads has died, if one has. That ends `run` too.
+        self.failure = ""
         #: Whether the last round was part of an exchange. More is then likely, and worth polling for.
         self._lively = False
-        self._thread: threading.Thread | None = None
+        self._thread_id: int | None = None
         #: Called after each round with the time. Returns when it wants to be called again, if ever.
         self.after_round: Callable[[float], float | None] | None = None
 
-    def start(self) -> None:
-        self._thread = threading.Thread(target=self._run, name="burstwire-cm", daemon=True)
-        self._thread.start()
-
     def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
+        return _threads.get_ident() == self._thread_id
 
     def submit(self, command: Command) -> None:
-        self._commands.append(command)
+        self.enqueue(command)
         self._core.wake()
-
-    def stop(self) -> None:
-        """Ends the thread after one more round. An `on_request` that takes long is not waited for."""
-        self._stopping = True
-        self._core.wake()
-        if self._thread is None or self.is_current():
-            self.run_round(0, 0)
-        else:
-            self._thread.join(1)
 
     def run_round(self, ticket: int, timeout: float | None) -> float | None:
         """Handles what has come, waiting at most `timeout` for it. Returns when the next timer is due."""
         events = self._core.next_events(ticket, timeout, self._lively)
         had_work = bool(events or self._commands)
-        for event in events:
-            self._manager.handle(event, self._clock())
+        # Commands go first, so that a listener which was dropped before a request came does not see it.
         while self._commands:
-            self._commands.popleft()(self._clock())
+            try:
+                self._commands.popleft()(self._clock())
+            except Exception:
+                self._report()
+        for event in events:
+            try:
+                if event[0] == "failed":
+                    self._fail(event[1])
+                else:
+                    self._manager.handle(event, self._clock())
+            except Exception:
+                self._report()
         now = self._clock()
         self._lively = had_work and now < self._manager.last_change + _EXCHANGE_TIME
         due = self._manager.run_timers(now)
         also = self.after_round and self.after_round(self._clock())
         return min(due, also) if due and also else due or also or None
 
-    def _run(self) -> None:
-        due = None
+    def run(self) -> None:
+        """Makes the calling thread the manager's, until `stopping`."""
+        self._thread_id, due = _threads.get_ident(), None
         while True:
-            ticket, stopping = self._core.ticket(), self._stopping
-            timeout = 0 if stopping or self._commands else due and max(0, due - self._clock())
-            try:
-                due = self.run_round(ticket, timeout)
-            except Exception:
-                # The peers repeat whatever this round dropped.
-                _log.exception("the connection manager failed; it goes on")
-                due = self._clock() + 0.01
-            if stopping:
+            ticket = self._core.ticket()
+            if self.stopping:
                 return
+            try:
+                due = self.run_round(ticket, 0 if self._commands else due and max(0, due - self._clock()))
+            except Exception:
+                self._report()
+                due = self._clock() + _PAUSE_AFTER_FAILURE
+
+    def _fail(self, reason: str) -> None:
+        self.failure, self.stopping = reason, True
+        _log.error("%s; its endpoint is aborted", reason)
+
+    def _report(self) -> None:
+        """Logs the exception that is being handled. Whoever runs rounds by hand gets it instead."""
+        if self._thread_id is None:
+            raise
+        # Without memory or a descriptor, logging fails too.
+        with suppress(Exception):
+            _log.exception("the connection manager failed; it goes on")

@@ -6,8 +6,7 @@ use burstwire_core::sys::fork::Local;
 use burstwire_core::wake::descriptor::Descriptor;
 use pyo3::prelude::*;
 
-use crate::device::os_error;
-use crate::errors::own;
+use crate::errors::{own, refused};
 
 /// A descriptor that is made on first use.
 pub struct Fileno(Local<OnceLock<Arc<Descriptor>>>);
@@ -23,7 +22,8 @@ impl Fileno {
         if let Some(descriptor) = made.get() {
             return Ok(descriptor.raw());
         }
-        let descriptor = Descriptor::new().map_err(os_error)?;
+        let descriptor = Descriptor::new()
+            .map_err(|error| refused(py, &format!("make a descriptor for the {subject}"), error))?;
         attach(&descriptor);
         Ok(made.get_or_init(|| descriptor).raw())
     }

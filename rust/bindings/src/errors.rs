@@ -8,6 +8,8 @@ use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::lock;
 use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PySystemExit};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyDict;
 
 static EXITING: Mutex<Option<Local<ThreadId>>> = Mutex::new(None);
 
@@ -23,9 +25,43 @@ pub fn is_exiting() -> bool {
     lock(&EXITING).as_ref().is_some_and(|id| id.get().is_ok_and(|id| *id != thread::current().id()))
 }
 
+/// Ends the calling thread quietly if `is_exiting`. An event loop would log the `SystemExit` of a task, so a
+/// thread that runs one stands still instead, as every daemon thread does a moment later.
+#[pyfunction]
+pub fn end_if_exiting(py: Python<'_>) -> PyResult<()> {
+    if !is_exiting() {
+        return Ok(());
+    }
+    let running_loop =
+        || py.import("sys")?.getattr("modules")?.get_item("asyncio")?.call_method0("get_running_loop");
+    if running_loop().is_ok() {
+        py.detach(|| {
+            loop {
+                thread::park();
+            }
+        })
+    }
+    Err(PySystemExit::new_err(()))
+}
+
+/// Keeps the classes of `burstwire.errors`, because a `__del__` at exit can no longer import them.
+pub fn load_classes(py: Python<'_>) -> PyResult<&Bound<'_, PyDict>> {
+    static CLASSES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    let load = || py.import("burstwire.errors")?.dict().copy().map(Bound::unbind);
+    Ok(CLASSES.get_or_try_init(py, load)?.bind(py))
+}
+
+/// The operating system has refused a thread or a descriptor. `action` follows "cannot".
+pub fn refused(py: Python<'_>, action: &str, error: std::io::Error) -> PyErr {
+    let text = error.to_string();
+    let message = format!("cannot {action}: {}", text.split(" (os error").next().unwrap_or_default());
+    let build = || load_classes(py)?.as_any().get_item("BindError")?.call1((error.raw_os_error(), message));
+    build().map_or_else(|error| error, PyErr::from_value)
+}
+
 fn named(py: Python<'_>, class: &str, message: String, attribute: Option<(&str, u64)>) -> PyErr {
     let build = || {
-        let exception = py.import("burstwire.errors")?.getattr(class)?.call1((message,))?;
+        let exception = load_classes(py)?.as_any().get_item(class)?.call1((message,))?;
         attribute.map_or(Ok(()), |(name, value)| exception.setattr(name, value))?;
         Ok(PyErr::from_value(exception))
     };
@@ -39,8 +75,8 @@ pub fn config_error(py: Python<'_>, message: String) -> PyErr {
 /// `subject` says what the call was about, such as "connection to host:port".
 #[cold]
 pub fn to_exception(py: Python<'_>, error: &Error, subject: &str) -> PyErr {
-    if is_exiting() {
-        return PySystemExit::new_err(());
+    if let Err(exit) = end_if_exiting(py) {
+        return exit;
     }
     let message = format!("{subject}: {error}");
     let (cause, mut attribute) = match error {

@@ -8,6 +8,7 @@ mod descriptor;
 mod device;
 mod endpoint;
 mod errors;
+mod life;
 mod operation;
 mod returns;
 mod ring;
@@ -32,7 +33,8 @@ mod _core {
         connection::Connection,
         device::{Device, Route},
         endpoint::Endpoint,
-        errors::{begin_exit, is_exiting},
+        errors::{begin_exit, end_if_exiting, is_exiting},
+        life::Guard,
         operation::{Operation, Progress},
         ring::SendRing,
         selector::{Flag, Reactor, Selector},
@@ -47,6 +49,8 @@ mod _core {
 
     #[pymodule_init]
     fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::life::refuse_subinterpreter(module.py())?;
+        crate::errors::load_classes(module.py())?;
         burstwire_core::detect_processor();
         crate::shortcuts::install(module.py())
     }

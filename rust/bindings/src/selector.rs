@@ -12,13 +12,12 @@ use crate::blocking::{block, deadline};
 use crate::buffers::Unfilled;
 use crate::connection::Connection;
 use crate::descriptor::Fileno;
-use crate::device::os_error;
-use crate::errors::{own, to_exception};
+use crate::errors::{own, refused, to_exception};
 use crate::transfer::Transfer;
 
 const SUBJECT: &str = "selector";
 
-/// A listener's readiness.
+/// What Python code waits for, such as a listener's readiness or the end of a handshake.
 #[pyclass(frozen, module = "burstwire._core")]
 pub struct Flag(Local<Arc<core::Flag>>, Fileno);
 
@@ -104,8 +103,10 @@ impl Reactor {
 #[pymethods]
 impl Reactor {
     #[new]
-    fn new() -> PyResult<Self> {
-        Ok(Self(Local::new(task::Reactor::new().map_err(os_error)?)))
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        let reactor = task::Reactor::new()
+            .map_err(|error| refused(py, "make a descriptor for the event loop", error))?;
+        Ok(Self(Local::new(reactor)))
     }
 
     fn fileno(&self, py: Python<'_>) -> PyResult<i32> {

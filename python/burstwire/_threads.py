@@ -1,0 +1,49 @@
+"""Threads of the operating system and their locks, whatever gevent or eventlet has patched.
+
+Those libraries change `_thread` in place, and eventlet also replaces the locks that exist. They do not know
+of a second copy of the module.
+"""
+
+import _thread
+import errno
+import os
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import BuiltinImporter, ModuleSpec
+from typing import TYPE_CHECKING
+
+from burstwire.errors import BindError
+
+if TYPE_CHECKING:
+    _unpatched = _thread
+else:
+    _unpatched = BuiltinImporter.create_module(ModuleSpec("_thread", BuiltinImporter))
+    BuiltinImporter.exec_module(_unpatched)
+
+#: Re-entrant, because a signal handler or a `__del__` may call the library in the middle of another call.
+RLock = _unpatched.RLock
+get_ident = _unpatched.get_ident
+#: Whether the calling thread holds that `RLock`.
+is_mine: Callable[[object], bool] = vars(RLock)["_is_owned"]
+
+
+def start(body: Callable[[], object]) -> None:
+    """Runs `body` on a daemon thread. Unlike `Thread.start`, it is one step that no interrupt can split."""
+    try:
+        _unpatched.start_new_thread(_run, (body,))
+    except RuntimeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise  # It comes from a signal handler, and the thread has started.
+        raise BindError(errno.EAGAIN, f"cannot start a thread: {os.strerror(errno.EAGAIN)}") from None
+
+
+def _run(body: Callable[[], object]) -> None:
+    try:
+        body()
+    finally:
+        # A patched call, such as `getaddrinfo`, gives the thread a hub, which has descriptors.
+        if (gevent := sys.modules.get("gevent._hub_local")) and (hub := gevent.get_hub_if_exists()):
+            hub.destroy(destroy_loop=True)
+        # Before Python 3.13, `threading` lists a thread that has logged anything for ever.
+        vars(threading)["_active"].pop(threading.get_ident(), None)

@@ -1,0 +1,107 @@
+"""A listener or an endpoint that is dropped gives back what it held, as a socket does."""
+
+import asyncio
+import gc
+import threading
+
+import pytest
+
+import burstwire as bw
+from burstwire import aio
+from tests.support import life
+from tests.support.peer import PATIENCE, wait_until
+
+
+async def listen_in_a_task(address):
+    return await aio.listen(address)
+
+
+OPENERS = {
+    "listen": bw.listen,
+    "Endpoint": bw.Endpoint,
+    "Endpoint.listen": lambda address: bw.Endpoint(address).listen(),
+    "aio.listen": lambda address: asyncio.run(listen_in_a_task(address)),
+    "aio.Endpoint": aio.Endpoint,
+}
+
+
+def drop_each():
+    gc.disable()
+    before, address = life.held(), life.own_address()
+    for name, open_on in OPENERS.items():
+        # Other options cannot share the endpoint, so the port has to be free at once.
+        open_on(address)
+        if name == "aio.listen":
+            gc.collect()  # `asyncio.run` leaves its result in a cycle.
+        bw.Endpoint(address, backlog=7).close()
+        open_on(address)
+        gc.collect()
+        life.wait_until_held(before)
+
+
+def test_the_port_the_threads_and_the_descriptors_go_back(spawn):
+    spawn().run(drop_each)
+
+
+def test_a_dropped_listener_refuses_and_aborts_but_accepted_connections_stay():
+    with bw.Endpoint() as endpoint:
+        listener = endpoint.listen()
+        address = listener.address
+        kept, server = endpoint.connect(address), listener.accept()
+        unaccepted = endpoint.connect(address)
+        del listener
+        with pytest.raises(bw.Unreachable, match="no listener"):
+            endpoint.connect(address)
+        with pytest.raises(bw.PeerLost):
+            unaccepted.recv(timeout=PATIENCE)
+        kept.send(b"still open")
+        assert server.recv() == b"still open"
+        endpoint.listen()
+        assert not endpoint.listen().closed
+
+
+def test_on_request_does_not_keep_its_listener_alive():
+    class Server:
+        def __init__(self):
+            self.listener = bw.listen("127.0.0.1:0", on_request=self.greet)
+
+        def greet(self, request):
+            return b"hello"
+
+    server = Server()
+    with bw.connect(address := server.listener.address) as client:
+        assert client.private_data == b"hello"
+    del server
+    gc.collect()
+    with pytest.raises(bw.Unreachable):
+        bw.connect(address)
+
+
+def outlive_the_endpoints():
+    before = life.held()
+    listener = bw.Endpoint().listen()
+    client, server = bw.Endpoint().connect(listener.address), listener.accept()
+    del listener
+    for _ in range(100):
+        client.send(b"alive")
+        assert server.recv() == b"alive"
+    del client, server
+    life.wait_until_held(before)
+
+
+def test_a_dropped_endpoint_lasts_as_long_as_its_connections(spawn):
+    spawn().run(outlive_the_endpoints)
+
+
+def list_threads_after_logging():
+    def fail(request):
+        raise KeyError
+
+    before = threading.enumerate()
+    with bw.listen("127.0.0.1:0", on_request=fail) as listener, pytest.raises(bw.Rejected):
+        bw.connect(listener.address)
+    wait_until(lambda: threading.enumerate() == before)
+
+
+def test_threading_does_not_list_a_manager_that_has_ended(spawn):
+    spawn().run(list_threads_after_logging)

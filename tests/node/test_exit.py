@@ -1,0 +1,208 @@
+"""The end of a process: a normal one delivers, and a crash delivers and is then told apart."""
+
+import pytest
+
+import burstwire as bw
+from tests.support import life
+from tests.support.peer import PATIENCE
+
+#: `report` leaves more than one exchange's worth undelivered, and its connection open.
+PRELUDE = """
+import atexit, multiprocessing, sys, threading, time
+
+def dial():
+    import burstwire as bw
+    return bw.connect(sys.argv[1], transport=sys.argv[2], window=65536)
+
+def report():
+    global conn
+    conn = dial()
+    conn.isend(bytes(4_000_000))
+
+def child(target):
+    if __name__ == "__main__":
+        process = multiprocessing.get_context(sys.argv[3]).Process(target=target)
+        process.start()
+        process.join()
+
+def after_main(function):
+    threading.Thread(target=lambda: (threading.main_thread().join(), function())).start()
+"""
+
+START_METHODS = ["fork", "forkserver", "spawn"]
+
+
+def outcome(folder, source, *args, transport="udp", **options):
+    """The sizes of what the script sent, how its stream ended, and what it wrote to standard error."""
+    with bw.listen("127.0.0.1:0", transport=transport) as listener:
+        argv = listener.address, transport, *args
+        typed = options.pop("typed", "")
+        with life.program(folder, PRELUDE + source, *argv, **options) as process:
+            process.stdin.write(typed)
+            process.stdin.close()
+            conn, sizes = listener.accept(timeout=PATIENCE), []
+            with pytest.raises((bw.Closed, bw.PeerLost)) as ending:  # noqa: PT012
+                while True:
+                    sizes.append(len(conn.recv(timeout=PATIENCE)))
+            conn.abort()
+            return sizes, ending.type, process.stderr.read()
+
+
+DELIVERED = [4_000_000], bw.Closed, ""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "atexit.register(report)",
+        "atexit.register(report); import burstwire",
+        "atexit.register(lambda: conn.isend(bytes(4_000_000))); conn = dial()",
+        "import weakref; weakref.finalize(sys, lambda: conn.isend(bytes(4_000_000))); conn = dial()",
+        "after_main(report)",
+        "report(); sys.exit(3)",
+    ],
+    ids=["imported in a hook", "opened in a hook", "earlier hook", "finalizer", "thread", "sys.exit"],
+)
+def test_a_normal_exit_delivers_whoever_sends_last(tmp_path, source):
+    assert outcome(tmp_path, source) == DELIVERED
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize("body", ["after_main(report)", "report(); sys.exit(3)"], ids=["thread", "sys.exit"])
+def test_a_child_of_multiprocessing_delivers(tmp_path, method, body):
+    assert outcome(tmp_path, f"def work(): {body}\nchild(work)", method) == DELIVERED
+
+
+def test_the_exit_hooks_of_a_spawned_child_can_send(tmp_path):
+    source = "def work(): c = dial(); atexit.register(c.isend, bytes(4_000_000))\nchild(work)"
+    assert outcome(tmp_path, source, "spawn") == DELIVERED
+
+
+def test_an_exit_waits_for_a_close_that_a_daemon_thread_has_begun(tmp_path):
+    source = """
+import burstwire as bw
+endpoint = bw.Endpoint(transport="udp", window=65536)
+endpoint.connect(sys.argv[1]).isend(bytes(40_000_000))
+threading.Thread(target=endpoint.close, daemon=True).start()
+while not endpoint.closed:
+    time.sleep(0.001)
+"""
+    assert outcome(tmp_path, source) == ([40_000_000], bw.Closed, "")
+
+
+CRASH = "def work():\n    conn = dial(); conn.isend(bytes(4_000_000)); raise {}\n"
+
+
+@pytest.mark.parametrize(("transport", "error"), [("udp", "KeyError"), ("shm", "KeyboardInterrupt")])
+def test_a_script_that_crashes_delivers_and_is_then_lost(tmp_path, transport, error):
+    sizes, ending, errors = outcome(tmp_path, CRASH.format(error) + "work()", transport=transport)
+    assert (sizes, ending) == ([4_000_000], bw.PeerLost)
+    assert errors.count("Traceback") == 1
+    assert errors.endswith(f"{error}\n")
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_a_child_that_crashes_delivers_and_is_then_lost(tmp_path, method):
+    sizes, ending, errors = outcome(tmp_path, CRASH.format("KeyError") + "child(work)", method)
+    assert (sizes, ending) == ([4_000_000], bw.PeerLost)
+    assert errors.count("Traceback") == 1
+
+
+def test_an_exception_that_a_prompt_or_a_test_runner_has_survived_is_no_crash(tmp_path):
+    assert outcome(tmp_path, "report()", options=["-i"], typed="1 / 0\n")[:2] == DELIVERED[:2]
+    source = "import code; report(); code.InteractiveInterpreter().runsource('1 / 0'); assert sys.last_value"
+    sizes, ending, errors = outcome(tmp_path, source)
+    assert (sizes, ending) == DELIVERED[:2]
+    assert errors.endswith("division by zero\n")
+
+
+def test_a_destructor_that_runs_after_the_close_is_told_so(tmp_path):
+    source = """
+        import os, burstwire as bw
+
+        class Late:
+            def __del__(self, write=os.write, error=bw.Error):
+                for call in self.calls:
+                    try:
+                        call()
+                    except error as raised:
+                        write(1, f"{raised}\\n".encode())
+
+        listener, late = bw.listen("127.0.0.1:0"), Late()
+        late.calls = bw.connect(listener.address).recv, listener.accept, bw.Endpoint
+    """
+    status, output, errors = life.run(tmp_path, source)
+    assert (status, errors) == (0, "")
+    assert [line.split()[-1] for line in output.splitlines()] == ["closed", "closed", "down"]
+
+
+def test_an_event_loop_in_a_daemon_thread_ends_quietly(tmp_path):
+    source = """
+        import asyncio, threading, time
+        from burstwire import aio
+
+        class Slow:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.1)
+
+        async def main():
+            listener = await aio.listen("127.0.0.1:0")
+            client, server = await aio.connect(listener.address), await listener.accept()
+            tasks = [asyncio.create_task(each) for each in (client.recv(), server.recv(), listener.accept())]
+            asyncio.get_running_loop().call_soon(waiting.set)
+            await asyncio.wait(tasks)
+
+        waiting = threading.Event()
+        threading.Thread(target=asyncio.run, args=[main()], daemon=True).start()
+        waiting.wait()
+        # It is dropped after the endpoints have closed, and gives the loop time to complain.
+        import atexit; atexit.register(id, Slow())
+    """
+    assert life.run(tmp_path, source) == (0, "", "")
+
+
+def test_an_event_loop_that_the_exit_stops_holds_no_lock_that_the_exit_needs(tmp_path):
+    source = """
+        import asyncio, threading, time
+        from burstwire import aio
+        from burstwire._node.runtime import Runtime
+
+        async def main():
+            endpoint = aio.Endpoint()
+            runtime, choose = endpoint._sync._runtime, endpoint._sync._runtime.local.choice
+
+            def outlast_the_main_thread():
+                checked.set()
+                while not runtime.closed:
+                    time.sleep(0.001)
+                return choose()
+
+            runtime.local.choice = outlast_the_main_thread
+            await {}
+
+        def close_late(runtime, close=Runtime.close):
+            time.sleep(0.1)
+            close(runtime)
+
+        checked, Runtime.close = threading.Event(), close_late
+        threading.Thread(target=asyncio.run, args=[main()], daemon=True).start()
+        checked.wait()
+    """
+    for call in "endpoint.listen()", "endpoint.connect(endpoint.address)":
+        assert life.run(tmp_path, source.format(call)) == (0, "", "")
+
+
+def test_a_subinterpreter_is_refused_and_the_main_one_still_works(tmp_path):
+    source = """
+        import _testcapi
+        _testcapi.run_in_subinterp("try: import burstwire\\nexcept ImportError as e: print(e, flush=True)")
+        import burstwire as bw
+        listener = bw.listen("127.0.0.1:0")
+        bw.connect(listener.address).send(b"works")
+        print(listener.accept().recv())
+    """
+    pytest.importorskip("_testcapi")
+    status, output, errors = life.run(tmp_path, source)
+    assert (status, errors) == (0, "")
+    assert "does not work in a subinterpreter" in output
+    assert output.endswith("b'works'\n")

@@ -1,0 +1,50 @@
+"""For tests of what a process holds, and of how it ends."""
+
+import contextlib
+import ipaddress
+import os
+import subprocess
+import sys
+import textwrap
+import time
+
+from tests.support import usage
+from tests.support.peer import PATIENCE, ROOT
+
+
+def held():
+    """The numbers of this process's descriptors and threads."""
+    return usage.descriptors(), len(os.listdir("/proc/self/task"))
+
+
+def wait_until_held(wanted):
+    deadline = time.monotonic() + PATIENCE
+    while held() != wanted and time.monotonic() < deadline:
+        time.sleep(0.0002)
+    assert held() == wanted, f"(descriptors, threads) went from {wanted} to {held()}"
+
+
+def own_address():
+    """One that stays free: a port below those that the kernel hands out, on an IP for this process alone."""
+    return f"{ipaddress.ip_address('127.64.0.0') + os.getpid()}:7471"
+
+
+@contextlib.contextmanager
+def program(folder, source, *args, options=(), **popen):
+    """Starts a script, which is killed if it outlasts the block."""
+    path = folder / "program.py"
+    path.write_text(textwrap.dedent(source))
+    argv = [sys.executable, *options, path, *map(str, args)]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(argv, cwd=ROOT, text=True, **pipes, **popen) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def run(folder, source, *args, typed="", **options):
+    """Its exit status, output and errors."""
+    with program(folder, source, *args, **options) as process:
+        output, errors = process.communicate(typed, timeout=PATIENCE)
+    return process.returncode, output, errors
