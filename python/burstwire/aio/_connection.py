@@ -1,13 +1,15 @@
 """A connection whose calls are coroutines. Each tries a native shortcut before it makes an operation."""
 
-from collections.abc import Awaitable, Iterable
+import time
+from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from burstwire import _core
-from burstwire._waiting import check_timeout
+from burstwire._core import check_limit, check_timeout
+from burstwire.aio._direction import Direction
 from burstwire.aio._reactor import current, deadline_after
-from burstwire.errors import Closed, ConfigError
+from burstwire.errors import Closed
 from burstwire.params import Limits
 
 if TYPE_CHECKING:
@@ -17,50 +19,51 @@ if TYPE_CHECKING:
 _CLOSE_RECHECK = 0.05
 
 
-def _run(operation: _core.Operation, timeout: float | None) -> Awaitable[Any]:
-    return current().finish(operation, deadline_after(timeout))
-
-
 class Connection:
     """Reliable, ordered messages to and from one peer. The tasks of one event loop may share it."""
 
-    __slots__ = ("__weakref__", "_steps", "_sync")
+    __slots__ = ("__weakref__", "_receives", "_sends", "_steps", "_sync")
 
     def __init__(self, sync: _core.Connection) -> None:
         self._sync, self._steps = sync, _core.Stepper(sync)
+        self._sends, self._receives = Direction(), Direction()
 
     async def send(self, buf: "Buffer", *, timeout: float | None = None) -> None:
         """Send one message. If this raises or is cancelled, nothing is delivered."""
         if timeout is not None:
             check_timeout(timeout)
         if not self._steps.try_send(buf):
-            await _run(self._steps.sending([buf]), timeout)
+            await self._sends.run(self._steps.sending(buf), timeout)
 
     async def send_parts(self, bufs: Iterable["Buffer"], *, timeout: float | None = None) -> None:
         """Send several buffers as one message."""
         if timeout is not None:
             check_timeout(timeout)
-        parts = list(bufs)
-        if not self._steps.try_send_parts(parts):
-            await _run(self._steps.sending(parts), timeout)
+        if operation := self._steps.sending_parts(bufs):
+            await self._sends.run(operation, timeout)
 
     async def send_many(self, bufs: Iterable["Buffer"], *, timeout: float | None = None) -> None:
         """Send each buffer as a message. Any exception's `sent`, a cancellation's too, says how many went."""
-        steps, sent, turn = self._steps, 0, None
+        # Adding to `sent` can run out of memory, so the messages that have just gone are in `count` first.
+        steps, sent, count, turn = self._steps, 0, 0, None
         try:
             deadline = deadline_after(timeout)
             # Any other iterable may reuse its buffer from one item to the next.
-            for batch in [bufs] if isinstance(bufs, list | tuple) else ((buf,) for buf in bufs):
+            is_inert = type(bufs) is list or type(bufs) is tuple
+            for batch in [cast("Sequence[Buffer]", bufs)] if is_inert else ((buf,) for buf in bufs):
                 first = sent
                 while sent - first < len(batch):
                     if not (count := steps.try_send_many(batch, sent - first, turn)):
                         # From here on the call keeps its turn, so that later calls come after all of it.
                         turn = turn or steps.taking_turn()
+                        if not (left := max(0.0, deadline - time.monotonic())):
+                            turn.check_overtime()
                         turn.load(batch[sent - first])
-                        await current().finish(turn, deadline)
-                    sent += count or 1
+                        await self._sends.run(turn, left)
+                        count = 1
+                    sent, count = sent + count, 0
         except BaseException as error:
-            vars(error)["sent"] = sent
+            vars(error)["sent"] = sent + count
             raise
         finally:
             if turn:
@@ -68,19 +71,23 @@ class Connection:
 
     def isend(self, buf: "Buffer") -> _core.Transfer[None]:
         """Start to send one message, and return its `Transfer`, which moves whether or not it is awaited."""
+        self._sends.take_over()
         return self._sync.isend(buf)
 
     def irecv(self) -> _core.Transfer[bytes]:
         """Start to receive the next message, and return its `Transfer`."""
+        self._receives.take_over()
         return self._sync.irecv()
 
     def irecv_into(self, buf: "Buffer") -> _core.Transfer[int]:
         """Start to receive the next message into a writable buffer, and return its `Transfer`."""
+        self._receives.take_over()
         return self._sync.irecv_into(buf)
 
     async def flush(self, *, timeout: float | None = None) -> None:
         """Wait until the peer's library holds everything sent or started so far."""
         deadline = deadline_after(timeout)
+        self._sends.take_over()
         await current().finish(self._steps.flushing(), deadline)
 
     async def recv(self, *, timeout: float | None = None) -> bytes:
@@ -88,7 +95,7 @@ class Connection:
         if timeout is not None:
             check_timeout(timeout)
         if (message := self._steps.try_recv()) is None:
-            received: bytes = await _run(self._steps.receiving(), timeout)
+            received: bytes = await self._receives.run(self._steps.receiving(), timeout)
             return received
         return message
 
@@ -97,24 +104,23 @@ class Connection:
         if timeout is not None:
             check_timeout(timeout)
         if (size := self._steps.try_recv_into(buf)) is None:
-            return int(await _run(self._steps.receiving_into(buf), timeout))
+            return int(await self._receives.run(self._steps.receiving_into(buf), timeout))
         return size
 
     async def recv_many(self, limit: int, *, timeout: float | None = None) -> list[bytes]:
         """Wait for one message, and return it with those that are ready after it, up to `limit` in all."""
-        if not isinstance(limit, int):
-            raise TypeError(f"limit must be an int, not {type(limit).__name__}")
-        if limit < 1:
-            raise ConfigError(f"limit={limit} is not valid: use at least 1")
-        more = min(limit - 1, 1 << 30)
-        return [await self.recv(timeout=timeout), *self._steps.recv_ready(more)]
+        # The list has a place for the first message before that is taken.
+        limit, messages = check_limit(limit), [b""]
+        messages[0] = await self.recv(timeout=timeout)
+        self._steps.recv_ready(messages, limit)
+        return messages
 
     async def next_size(self, *, timeout: float | None = None) -> int:
         """Wait for the next message to begin, and return its length. The message stays queued."""
         if timeout is not None:
             check_timeout(timeout)
         if (size := self._steps.try_next_size()) is None:
-            return int(await _run(self._steps.measuring(), timeout))
+            return int(await self._receives.run(self._steps.measuring(), timeout))
         return size
 
     def __aiter__(self) -> Self:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sized
 from typing import Any, TypeVar
 
 from burstwire import _core
-from burstwire._waiting import check_timeout
 
 T = TypeVar("T")
 
@@ -24,10 +23,7 @@ _reactors: "weakref.WeakValueDictionary[int, Reactor]" = weakref.WeakValueDictio
 
 
 def deadline_after(timeout: float | None) -> float:
-    if timeout is None:
-        return math.inf
-    check_timeout(timeout)
-    return time.monotonic() + timeout
+    return math.inf if timeout is None else _core.check_timeout(timeout) + time.monotonic()
 
 
 def current() -> "Reactor":
@@ -80,8 +76,8 @@ class Reactor:
         if self._probing:
             return True
         # The task may have been suspended elsewhere for most of that time. The next slice will tell.
-        self._probing = True
         self._loop.call_soon(self._end_probe, context=self._context)
+        self._probing = True
         _core.begin_slice()
         return False
 
@@ -92,17 +88,27 @@ class Reactor:
         await asyncio.sleep(0)
         _core.begin_slice()
 
-    async def finish(self, operation: _core.Operation, deadline: float, recheck: float = math.inf) -> Any:
-        """Run an operation to its end, looking at it at least every `recheck` seconds."""
+    async def finish(
+        self,
+        operation: _core.Operation,
+        deadline: float,
+        recheck: float = math.inf,
+        loops: dict[_core.Operation, asyncio.AbstractEventLoop] | None = None,
+    ) -> Any:
+        """Run an operation to its end, looking at it at least every `recheck` seconds.
+
+        Meanwhile it is listed in `loops`, with this loop.
+        """
         try:
+            if loops is not None:
+                loops[operation] = self._loop
             if self.must_yield():
                 await self.pause()
             while True:
                 may_wait = time.monotonic() < deadline
-                try:
-                    progress = operation.advance(self._core if may_wait else None, self._is_idle())
-                finally:
-                    self._keep_polling()
+                # This comes first, because nothing may fail once the operation has taken effect.
+                self._keep_polling()
+                progress = operation.advance(self._core if may_wait else None, self._is_idle())
                 if progress == _DONE or not (may_wait or progress == _PAUSED_IN_GRACE):
                     return operation.result(progress == _DONE)
                 if progress == _BLOCKED:
@@ -112,6 +118,9 @@ class Reactor:
         except BaseException:
             operation.cancel()
             raise
+        finally:
+            if loops:
+                loops.pop(operation, None)
 
     async def until(
         self,
@@ -123,6 +132,7 @@ class Reactor:
         if self.must_yield():
             await self.pause()
         while not (result := attempt()) and time.monotonic() < deadline:
+            self._keep_polling()
             token = self._core.watch(awaited)
             try:
                 if result := attempt():
@@ -130,30 +140,31 @@ class Reactor:
                 await self._wait(token, deadline)
             finally:
                 self._core.forget(token)
-                self._keep_polling()
         return result
 
     def _is_idle(self) -> bool:
         return not self._resuming and len(self._runnable) <= self._polling + self._probing
 
     async def _wait(self, token: int, deadline: float) -> None:
-        future = self._waiters[token] = self._loop.create_future()
-        self._keep_polling()
-        if not self._sweeping:
-            self._schedule_sweep()
         try:
-            await _suspend(future, deadline)
+            future = self._waiters[token] = self._loop.create_future()
+            try:
+                self._keep_polling()
+                if not self._sweeping:
+                    self._schedule_sweep()
+                await _suspend(future, deadline)
+            finally:
+                if self._waiters.pop(token, None) is None:
+                    self._resuming -= 1
         finally:
             self._core.forget(token)
-            if self._waiters.pop(token, None) is None:
-                self._resuming -= 1
         _core.begin_slice()
 
     def _keep_polling(self) -> None:
         """Every `watch` takes the endpoints back from their threads, and only `poll` returns them."""
         if self._waiters and not self._polling and not self._loop.is_closed():
-            self._polling = True
             self._loop.call_soon(self._poll, context=self._context)
+            self._polling = True
 
     def _poll(self) -> None:
         self._polling = False
@@ -171,9 +182,10 @@ class Reactor:
             self._poll()
 
     def _schedule_sweep(self) -> None:
-        self._sweeping = bool(self._waiters)
-        if self._sweeping:
+        self._sweeping = False
+        if self._waiters:
             self._loop.call_later(_SWEEP, self._sweep, context=self._context)
+            self._sweeping = True
 
     def _sweep(self) -> None:
         self._core.sweep()

@@ -1,14 +1,20 @@
 """Waiting for any of many connections and listeners in one task."""
 
+import weakref
 from types import TracebackType
 from typing import Self
 
 from burstwire import _core
 from burstwire.aio._connection import Connection
 from burstwire.aio._endpoint import Listener
-from burstwire.aio._reactor import current, deadline_after
+from burstwire.aio._reactor import Reactor, current, deadline_after
 
 Member = Connection | Listener
+
+
+def _take_over(member: Member) -> None:
+    if isinstance(member, Connection):
+        member._receives.take_over()
 
 
 class Selector:
@@ -17,14 +23,20 @@ class Selector:
     def __init__(self) -> None:
         self._native = _core.Selector()
         self._members: dict[int, Member] = {}
+        self._last_used_by: weakref.ref[Reactor] | None = None
 
     def register(self, x: Member) -> None:
         """Watch a connection or a listener. Doing so twice is harmless."""
         if not isinstance(x, Connection | Listener):
             kind = f"{type(x).__module__}.{type(x).__name__}"
             raise TypeError(f"this selector watches a Connection or a Listener of burstwire.aio, not {kind}")
-        self._native.add(id(x), x._sync._backlog.flag if isinstance(x, Listener) else x._sync)
         self._members[id(x)] = x
+        try:
+            _take_over(x)
+            self._native.add(id(x), x._sync._backlog.flag if isinstance(x, Listener) else x._sync)
+        except BaseException:
+            self._members.pop(id(x), None)
+            raise
 
     def unregister(self, x: Member) -> None:
         """Stop watching it, if it was watched."""
@@ -33,7 +45,12 @@ class Selector:
 
     async def select(self, *, timeout: float | None = None) -> list[Member]:
         """Wait until any member is ready, and return those that are. The list is empty after a timeout."""
-        tokens = await current().until(self._native, lambda: self._native.select(0), deadline_after(timeout))
+        deadline, reactor = deadline_after(timeout), current()
+        if self._last_used_by is None or self._last_used_by() is not reactor:
+            for member in list(self._members.values()):
+                _take_over(member)
+            self._last_used_by = weakref.ref(reactor)
+        tokens = await reactor.until(self._native, lambda: self._native.select(0), deadline)
         return [self._members[token] for token in tokens or ()]
 
     def fileno(self) -> int:

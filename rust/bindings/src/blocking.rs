@@ -2,8 +2,15 @@
 
 use burstwire_core::wake::wait::{Deadline, Wait};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyDict;
 
-use crate::errors::{config_error, to_exception};
+use crate::arguments::Seconds;
+use crate::errors::to_exception;
+use crate::green::Hub;
+
+/// A Python function that does nothing.
+static NOTHING: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
 /// Seconds as nanoseconds. The cast saturates, so infinity means for ever.
 pub fn nanoseconds(seconds: f64) -> u64 {
@@ -11,14 +18,22 @@ pub fn nanoseconds(seconds: f64) -> u64 {
 }
 
 #[inline]
-pub fn deadline(py: Python<'_>, timeout: Option<f64>) -> PyResult<Deadline> {
-    match timeout {
-        None => Ok(Deadline::never()),
-        Some(seconds) if seconds >= 0.0 => Ok(Deadline::after(nanoseconds(seconds))),
-        Some(seconds) => {
-            Err(config_error(py, format!("timeout={seconds} is not valid: use None, or 0 or more seconds")))
-        }
-    }
+pub fn deadline(timeout: Option<Seconds>) -> Deadline {
+    timeout.map_or_else(Deadline::never, |seconds| Deadline::after(nanoseconds(seconds.0)))
+}
+
+pub fn prepare(py: Python<'_>) -> PyResult<()> {
+    let make = || py.eval(c"lambda: None", Some(&PyDict::new(py)), None).map(Bound::unbind);
+    NOTHING.get_or_try_init(py, make).map(drop)
+}
+
+/// For a call that goes on without waiting: lets signal handlers, other threads and other greenlets run.
+///
+/// The interpreter does the first two as it enters a function. Releasing it for a moment would not do: that
+/// restarts the timer after which a waiting thread asks for its turn.
+pub fn give_way(py: Python<'_>) -> PyResult<()> {
+    NOTHING.get(py).expect("the module has been prepared").call0(py)?;
+    Hub::current(py)?.map_or(Ok(()), |hub| hub.share())
 }
 
 pub fn block<T: Send>(

@@ -8,85 +8,162 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use burstwire_core::Target;
 use burstwire_core::buffer::{ReceiveBuffer, SendBuffer};
 use burstwire_core::sys::memory::prefer_huge_pages;
-use pyo3::exceptions::{PyMemoryError, PyTypeError};
+use pyo3::exceptions::{PyBufferError, PyMemoryError, PyTypeError, PyValueError};
 use pyo3::ffi;
 #[cfg(not(feature = "abi3"))]
 use pyo3::ffi::PyBytes_AS_STRING as bytes_start;
 #[cfg(feature = "abi3")]
 use pyo3::ffi::PyBytes_AsString as bytes_start;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyMemoryView};
+use pyo3::types::{PyBytes, PyList};
 
-/// A contiguous export. While it lasts, the object cannot move or free the memory.
-pub struct View<'py>(ffi::Py_buffer, PhantomData<Python<'py>>);
+use crate::objects::{exception, try_int};
+use crate::pointers;
+
+/// An export. While it lasts, the object cannot move or free the memory. Those that leave this module are
+/// contiguous and hold no pointers.
+pub struct View<'py> {
+    buffer: ffi::Py_buffer,
+    /// Where `buffer` lay when its `shape` and `strides` were set. Many exporters point those at its own fields.
+    origin: usize,
+    attached: PhantomData<Python<'py>>,
+}
+
+/// Whether an exporter has declined a request, as opposed to being interrupted or out of memory.
+fn is_refusal(py: Python<'_>, error: &PyErr) -> bool {
+    error.is_instance_of::<PyBufferError>(py)
+        || error.is_instance_of::<PyValueError>(py)
+        || error.is_instance_of::<PyTypeError>(py)
+}
 
 impl<'py> View<'py> {
     #[inline]
     fn get(object: &Bound<'py, PyAny>, flags: i32) -> PyResult<Self> {
-        let mut view = MaybeUninit::uninit();
-        // SAFETY: the thread is attached, and on success the call has filled the view in. Moving it is
-        // harmless, since its shape and strides, which may point into it, are never read.
+        let mut buffer = MaybeUninit::uninit();
+        let origin = buffer.as_ptr() as usize;
+        // SAFETY: the thread is attached, and on success the call has filled the buffer in. It may be moved,
+        // because Python only sees it again through `raw`.
         unsafe {
-            match ffi::PyObject_GetBuffer(object.as_ptr(), view.as_mut_ptr(), flags) {
-                0 => Ok(Self(view.assume_init(), PhantomData)),
+            match ffi::PyObject_GetBuffer(object.as_ptr(), buffer.as_mut_ptr(), flags) {
+                0 => Ok(Self { buffer: buffer.assume_init(), origin, attached: PhantomData }),
                 _ => Err(PyErr::fetch(object.py())),
             }
         }
     }
 
+    /// The buffer for a call of Python's, with its pointers into itself aimed at where it lies now.
+    #[inline]
+    fn raw(&mut self) -> *mut ffi::Py_buffer {
+        let buffer = &raw mut self.buffer;
+        let origin = std::mem::replace(&mut self.origin, buffer as usize);
+        for pointer in [&mut self.buffer.shape, &mut self.buffer.strides] {
+            let offset = (*pointer as usize).wrapping_sub(origin);
+            if offset < size_of::<ffi::Py_buffer>() {
+                *pointer = buffer.wrapping_byte_add(offset).cast();
+            }
+        }
+        buffer
+    }
+
+    /// `None` unless it is contiguous, has a format and holds no pointers.
+    #[inline]
+    fn plain(object: &Bound<'py, PyAny>, flags: i32) -> PyResult<Option<Self>> {
+        match Self::get(object, flags | ffi::PyBUF_ND | ffi::PyBUF_FORMAT) {
+            Ok(view) => Ok((!view.holds_pointers(object)?).then_some(view)),
+            Err(error) if is_refusal(object.py(), &error) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// An export of any layout, with or without a format.
+    fn of_any_layout(object: &Bound<'py, PyAny>, flags: i32) -> PyResult<Self> {
+        match Self::get(object, flags | ffi::PyBUF_FULL_RO) {
+            Err(error) if is_refusal(object.py(), &error) => Self::get(object, flags | ffi::PyBUF_INDIRECT),
+            described => described,
+        }
+    }
+
     #[inline]
     pub fn writable(object: &Bound<'py, PyAny>) -> PyResult<Self> {
-        let refuse = |why: String| {
-            PyTypeError::new_err(format!("recv_into needs a writable, contiguous buffer: {why}"))
-        };
-        let view = Self::get(object, ffi::PyBUF_WRITABLE | ffi::PyBUF_ND | ffi::PyBUF_FORMAT)
-            .map_err(|error| refuse(error.value(object.py()).to_string()))?;
-        if view.holds_objects() { Err(refuse("this one holds Python objects".into())) } else { Ok(view) }
+        Self::plain(object, ffi::PyBUF_WRITABLE)?.map_or_else(|| Self::unusual_writable(object), Ok)
     }
 
-    /// `None` if it has no contiguous bytes to show.
+    #[cold]
+    fn unusual_writable(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let py = object.py();
+        let why = match Self::of_any_layout(object, ffi::PyBUF_WRITABLE) {
+            Ok(mut view) => match (view.holds_pointers(object)?, view.is_contiguous()) {
+                (true, _) => "this one holds Python objects or other pointers".into(),
+                (_, false) => "this one is not C-contiguous".into(),
+                _ => return Ok(view),
+            },
+            Err(error) if is_refusal(py, &error) => error.value(py).str()?.to_cow()?.into_owned(),
+            Err(error) => return Err(error),
+        };
+        Err(exception::<PyTypeError>(py, &format!("recv_into needs a writable, contiguous buffer: {why}")))
+    }
+
+    /// Empty if the exporter gave none.
     #[inline]
-    fn readable(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
-        let described = Self::get(object, ffi::PyBUF_ND | ffi::PyBUF_FORMAT);
-        let holds_objects = match &described {
-            Ok(view) => view.holds_objects(),
-            Err(_) => Self::get(object, ffi::PyBUF_FULL_RO).is_ok_and(|view| view.holds_objects()),
-        };
-        if holds_objects {
-            return Err(PyTypeError::new_err(
-                "this buffer holds Python objects, whose addresses mean nothing to a peer",
-            ));
-        }
-        // NumPy's dates have bytes but no format.
-        Ok(described.or_else(|_| Self::get(object, ffi::PyBUF_SIMPLE)).ok())
+    fn format(&self) -> &[u8] {
+        let format = self.buffer.format;
+        // SAFETY: a format that is not null is a C string that lives as long as the view.
+        if format.is_null() { &[] } else { unsafe { CStr::from_ptr(format) }.to_bytes() }
     }
 
-    fn holds_objects(&self) -> bool {
-        // SAFETY: a format that is not null is a C string that lives as long as the view.
-        let format = (!self.0.format.is_null()).then(|| unsafe { CStr::from_ptr(self.0.format) }.to_bytes());
-        // Field names stand between colons.
-        format.is_some_and(|format| {
-            format.split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O'))
-        })
+    /// The object that owns the memory, for which `object` may stand in.
+    fn exporter(&self, object: &Bound<'py, PyAny>) -> Bound<'py, PyAny> {
+        // SAFETY: the view holds a reference to its `obj`, if it has one.
+        unsafe { Bound::from_borrowed_ptr_or_opt(object.py(), self.buffer.obj) }
+            .unwrap_or_else(|| object.clone())
+    }
+
+    #[inline]
+    fn holds_pointers(&self, object: &Bound<'py, PyAny>) -> PyResult<bool> {
+        let format = self.format();
+        if self.buffer.itemsize > 1
+            && pointers::may_be_hidden(format)
+            && pointers::are_in(&self.exporter(object))?
+        {
+            return Ok(true);
+        }
+        Ok(pointers::are_in_format(format))
+    }
+
+    fn is_contiguous(&mut self) -> bool {
+        // SAFETY: the buffer is a live export.
+        unsafe { ffi::PyBuffer_IsContiguous(self.raw(), b'C' as _) != 0 }
+    }
+
+    /// Its items in C order.
+    fn gather(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let (len, mut blank) = (self.buffer.len, Blank::new(py, self.buffer.len as usize)?);
+        // SAFETY: the buffer is a live export, and the space has its length.
+        match unsafe {
+            ffi::PyBuffer_ToContiguous(blank.space().as_mut_ptr().cast(), self.raw(), len, b'C' as _)
+        } {
+            0 => Ok(blank.filled().cast_into()?),
+            _ => Err(PyErr::fetch(py)),
+        }
     }
 
     #[inline]
     fn start(&self) -> *mut u8 {
-        if self.0.len == 0 { std::ptr::dangling_mut() } else { self.0.buf.cast() }
+        if self.buffer.len == 0 { std::ptr::dangling_mut() } else { self.buffer.buf.cast() }
     }
 
     #[inline]
     fn bytes(&self) -> &[u8] {
         // SAFETY: the export is this long. It is only ever copied from, so a thread that changes it
         // meanwhile changes the message's content and no more, as with a socket.
-        unsafe { std::slice::from_raw_parts(self.start(), self.0.len as usize) }
+        unsafe { std::slice::from_raw_parts(self.start(), self.buffer.len as usize) }
     }
 
     #[inline]
     pub fn space(&mut self) -> &mut [MaybeUninit<u8>] {
         // SAFETY: the export is writable and this long. It is only ever copied into, so a thread that uses
         // the buffer meanwhile sees mixed content and no worse, as with a socket.
-        unsafe { std::slice::from_raw_parts_mut(self.start().cast(), self.0.len as usize) }
+        unsafe { std::slice::from_raw_parts_mut(self.start().cast(), self.buffer.len as usize) }
     }
 }
 
@@ -94,7 +171,7 @@ impl Drop for View<'_> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the view came from `PyObject_GetBuffer`, and `'py` shows that the thread is attached.
-        unsafe { ffi::PyBuffer_Release(&mut self.0) }
+        unsafe { ffi::PyBuffer_Release(self.raw()) }
     }
 }
 
@@ -108,9 +185,10 @@ unsafe impl Sync for Export {}
 
 impl Export {
     pub fn new(view: View<'_>) -> Self {
+        let view = ManuallyDrop::new(view);
         // SAFETY: the original is never dropped, so the export has one owner.
-        let buffer = unsafe { std::ptr::read(&ManuallyDrop::new(view).0) };
-        Self(ManuallyDrop::new(View(buffer, PhantomData)))
+        let buffer = unsafe { std::ptr::read(&view.buffer) };
+        Self(ManuallyDrop::new(View { buffer, origin: view.origin, attached: PhantomData }))
     }
 
     pub fn readable(object: &Bound<'_, PyAny>) -> PyResult<Box<Self>> {
@@ -128,24 +206,48 @@ unsafe impl SendBuffer for Export {
 // SAFETY: as above.
 unsafe impl ReceiveBuffer for Export {
     fn space(&mut self) -> &mut [MaybeUninit<u8>] {
-        assert_eq!(self.0.0.readonly, 0);
+        assert_eq!(self.0.buffer.readonly, 0);
         self.0.space()
     }
 }
 
 /// Several buffers that make one message.
-pub struct Parts(Vec<Export>);
+#[derive(Default)]
+pub struct Parts(Vec<Part>);
+
+enum Part {
+    Lent(Export),
+    /// A run of buffers that are each smaller than an export of them would be.
+    Copied(Vec<u8>),
+}
 
 impl Parts {
-    pub fn new(parts: Vec<Message<'_>>) -> PyResult<Box<Self>> {
-        Ok(Box::new(Self(parts.into_iter().map(Message::export).collect::<PyResult<_>>()?)))
+    pub fn push(&mut self, py: Python<'_>, part: Message<'_>) -> PyResult<()> {
+        let no_memory = |_| exception::<PyMemoryError>(py, "no memory for the parts of a message");
+        let bytes = part.bytes();
+        self.0.try_reserve(1).map_err(no_memory)?;
+        match self.0.last_mut() {
+            _ if bytes.len() > size_of::<Part>() => self.0.push(Part::Lent(part.export()?)),
+            Some(Part::Copied(run)) if run.len() < burstwire_core::PART => {
+                run.try_reserve(bytes.len()).map_err(no_memory)?;
+                run.extend_from_slice(bytes);
+            }
+            _ => {
+                self.0.push(Part::Copied(Vec::new()));
+                return self.push(py, part);
+            }
+        }
+        Ok(())
     }
 }
 
-// SAFETY: each part is an export.
+// SAFETY: each part is an export, or a vector that nothing changes once the library owns it.
 unsafe impl SendBuffer for Parts {
     fn part(&self, index: usize) -> Option<&[u8]> {
-        self.0.get(index)?.part(0)
+        match self.0.get(index)? {
+            Part::Lent(export) => export.part(0),
+            Part::Copied(run) => Some(run),
+        }
     }
 }
 
@@ -165,30 +267,34 @@ pub enum Message<'py> {
 impl<'py> Message<'py> {
     #[inline]
     pub fn new(object: &Bound<'py, PyAny>) -> PyResult<Self> {
-        Self::in_place(object).map_or_else(|| Self::gathered(object).map(Self::Bytes), Ok)
+        Self::plain(object)?.map_or_else(|| Self::unusual(object), Ok)
     }
 
-    /// `None` unless the object is one contiguous buffer.
+    /// `None` unless the object is one contiguous buffer that has a format and holds no pointers.
     #[inline]
-    pub fn in_place(object: &Bound<'py, PyAny>) -> Option<Self> {
+    pub fn plain(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
         if let Ok(bytes) = object.cast_exact::<PyBytes>() {
-            return Some(Self::Bytes(bytes.clone()));
+            return Ok(Some(Self::Bytes(bytes.clone())));
         }
-        View::readable(object).ok().flatten().map(Self::View)
+        Ok(View::plain(object, ffi::PyBUF_SIMPLE)?.map(Self::View))
     }
 
     #[cold]
-    fn gathered(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyBytes>> {
-        View::readable(object)?;
+    fn unusual(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let py = object.py();
         // SAFETY: the thread is attached and the object is alive.
         if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
             let kind = object.get_type().name()?;
             let hint = if kind == "str" { "; encode it first" } else { "" };
-            return Err(PyTypeError::new_err(format!(
-                "a message must be a bytes-like object, not {kind}{hint}"
-            )));
+            let message = format!("a message must be a bytes-like object, not {kind}{hint}");
+            return Err(exception::<PyTypeError>(py, &message));
         }
-        Ok(PyMemoryView::from(object)?.call_method0("tobytes")?.cast_into()?)
+        let mut view = View::of_any_layout(object, ffi::PyBUF_SIMPLE)?;
+        if view.holds_pointers(object)? {
+            let message = "this buffer holds Python objects or other pointers, which mean nothing to a peer";
+            return Err(exception::<PyTypeError>(py, message));
+        }
+        if view.is_contiguous() { Ok(Self::View(view)) } else { view.gather(py).map(Self::Bytes) }
     }
 
     pub fn export(self) -> PyResult<Export> {
@@ -241,6 +347,11 @@ impl<'py> Blank<'py> {
         }
     }
 
+    fn new(py: Python<'py>, len: usize) -> PyResult<Self> {
+        Self::try_new(py, len)
+            .ok_or_else(|| exception::<PyMemoryError>(py, &format!("no memory for a message of {len} bytes")))
+    }
+
     #[inline]
     pub fn space(&mut self) -> &mut [MaybeUninit<u8>] {
         // SAFETY: the object is a `bytes` of this length. It is ours alone, unless it is the shared empty one.
@@ -265,8 +376,7 @@ unsafe impl Send for Unfilled {}
 
 impl Unfilled {
     pub fn new(py: Python<'_>, len: usize) -> PyResult<Box<Self>> {
-        let mut blank = Blank::try_new(py, len)
-            .ok_or_else(|| PyMemoryError::new_err(format!("no memory for a message of {len} bytes")))?;
+        let mut blank = Blank::new(py, len)?;
         prefer_huge_pages(blank.space());
         Ok(Box::new(Self { space: blank.space(), object: blank.0.unbind() }))
     }
@@ -295,24 +405,42 @@ impl<'py> Target for Fresh<'py, Option<Blank<'py>>> {
     }
 }
 
-impl<'py> Target for Fresh<'py, Vec<Bound<'py, PyAny>>> {
+impl<'py> Target for Fresh<'py, &Bound<'py, PyList>> {
     #[inline(always)]
     fn reserve(&mut self, len: usize) -> Option<&mut [MaybeUninit<u8>]> {
         let mut blank = Blank::try_new(self.0, len)?;
         let space: *mut _ = blank.space();
-        self.1.push(blank.filled());
-        // SAFETY: the object stays in the vector, and is filled before this borrow of it ends.
-        Some(unsafe { &mut *space })
+        // SAFETY: the thread is attached, and appending runs no Python code. So the object stays in the list,
+        // unseen, until it is filled, which is before this borrow of it ends.
+        unsafe {
+            if ffi::PyList_Append(self.1.as_ptr(), blank.0.as_ptr()) != 0 {
+                ffi::PyErr_Clear();
+                return None;
+            }
+            Some(&mut *space)
+        }
     }
 }
 
-/// Receives one message into the caller's buffer, and keeps its length.
-pub struct Given<'a>(pub &'a mut [MaybeUninit<u8>], pub usize);
+/// Receives one message into the caller's buffer. Its length is made first, so that a lack of memory loses nothing.
+pub struct Given<'a, 'py> {
+    py: Python<'py>,
+    space: &'a mut [MaybeUninit<u8>],
+    pub len: Option<Bound<'py, PyAny>>,
+}
 
-impl Target for Given<'_> {
+impl<'a, 'py> Given<'a, 'py> {
+    #[inline]
+    pub fn new(py: Python<'py>, view: &'a mut View<'_>) -> Self {
+        Self { py, space: view.space(), len: None }
+    }
+}
+
+impl Target for Given<'_, '_> {
     #[inline]
     fn reserve(&mut self, len: usize) -> Option<&mut [MaybeUninit<u8>]> {
-        self.1 = len;
-        self.0.get_mut(..len)
+        let space = self.space.get_mut(..len)?;
+        self.len = Some(try_int(self.py, len as u64)?);
+        Some(space)
     }
 }

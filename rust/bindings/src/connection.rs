@@ -1,26 +1,34 @@
 //! `burstwire.Connection`. A call that is ready keeps the interpreter; one that must wait or copy much releases it.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
+use burstwire_core::buffer::SendBuffer;
 use burstwire_core::operation::{Driver, Operation};
+use burstwire_core::selector::Selectable;
 use burstwire_core::sys::fork::Local;
+use burstwire_core::sys::time::{MILLISECOND, NEVER};
 use burstwire_core::wake::wait::Deadline;
 use burstwire_core::{Error, Supply, connection as core};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 
-use crate::blocking::{block, deadline};
-use crate::buffers::{Blank, Export, Fresh, Given, Message, Parts, Plain, Unfilled, View};
+use crate::arguments::{Limit, Seconds};
+use crate::blocking::{block, deadline, give_way};
+use crate::buffers::{Blank, Export, Fresh, Given, Message, Unfilled, View};
 use crate::descriptor::Fileno;
-use crate::errors::{config_error, own, to_exception};
-use crate::returns::{release, to_object};
+use crate::errors::{own, to_exception};
+use crate::green::{self, Hub};
+use crate::objects::{call, imported, int, list, text};
+use crate::returns::{Spare, release, to_object};
 use crate::transfer::Transfer;
-use burstwire_core::selector::Selectable;
-use pyo3::IntoPyObjectExt;
+use crate::{batches, parts};
 
-/// How many messages `send_many` writes under one lock.
-const BATCH: usize = 128;
+/// A loop in C, such as `list(connection)`, runs no bytecode. So one in this many of its receives gives way.
+const GIVE_WAY_EVERY: u8 = 16;
+/// A close stops waiting for the peer's last word after a while, which no event announces.
+const CLOSE_RECHECK: u64 = 50 * MILLISECOND;
 
 /// What the connection manager knows about a connection.
 pub struct Details {
@@ -47,11 +55,14 @@ pub struct Connection {
     details: Details,
     pub subject: Arc<str>,
     fileno: Fileno,
+    /// Counts towards `GIVE_WAY_EVERY`.
+    receives: AtomicU8,
 }
 
 impl Connection {
     pub fn new(core: Arc<core::Connection>, details: Details) -> Self {
-        Self { subject: core.name.clone(), core: Local::new(core), details, fileno: Fileno::new() }
+        let (subject, fileno, receives) = (core.name.clone(), Fileno::new(), 0.into());
+        Self { core: Local::new(core), details, subject, fileno, receives }
     }
 
     #[inline]
@@ -63,18 +74,31 @@ impl Connection {
         to_exception(py, error, &self.subject)
     }
 
-    /// Runs an operation until it is done, and lets go of its buffers.
+    /// One of `limits` that is a number of bytes.
+    pub fn limit(&self, py: Python<'_>, name: &str) -> PyResult<u64> {
+        self.details.limits.bind(py).getattr(text(py, name)?)?.extract()
+    }
+
+    /// Runs an operation until it is done, and lets go of its buffers. It looks at least every `recheck`.
     fn finish<'py>(
         &self,
         py: Python<'py>,
-        operation: &Operation,
+        operation: &Local<Operation>,
         deadline: &mut Deadline,
+        recheck: u64,
+        spare: Option<Spare>,
     ) -> PyResult<Bound<'py, PyAny>> {
         loop {
-            let result = block(py, deadline, &self.subject, |wait| operation.run(wait));
+            let result = if let Some(hub) = Hub::for_wait(py, deadline)? {
+                green::run(&hub, operation, deadline, recheck, &self.subject)
+            } else {
+                let operation = own(py, operation, &self.subject)?;
+                block(py, deadline, &self.subject, |wait| operation.run(wait))
+            };
+            let operation = own(py, operation, &self.subject)?;
             release(operation.connection().returns());
             let len = match result? {
-                Supply::Ready(outcome) => return to_object(py, outcome),
+                Supply::Ready(mut outcome) => return to_object(py, &mut outcome, spare),
                 Supply::Needs(len) => len,
             };
             let mut target = Fresh(py, None);
@@ -96,83 +120,58 @@ impl Connection {
         start(core).inspect_err(|_| release(core.returns())).map_err(|error| self.error(py, &error))
     }
 
+    /// Starts the operation of a blocking call. A greenlet that waits lives on in a forked child, hence `Local`.
+    fn begin(
+        &self,
+        py: Python<'_>,
+        start: impl FnOnce(&Arc<core::Connection>, Driver) -> burstwire_core::Result<Operation>,
+    ) -> PyResult<Local<Operation>> {
+        // A wait looks for signals only once it has lasted a while, which none in a loop of short ones does.
+        py.check_signals()?;
+        let driver = if Hub::current(py)?.is_some() { Driver::Task } else { Driver::Thread };
+        self.start(py, |core| start(core, driver)).map(Local::new)
+    }
+
     #[inline(never)]
-    fn call<'py>(
+    pub fn call<'py>(
         &self,
         py: Python<'py>,
         deadline: &mut Deadline,
-        start: impl FnOnce(&Arc<core::Connection>) -> burstwire_core::Result<Operation>,
+        start: impl FnOnce(&Arc<core::Connection>, Driver) -> burstwire_core::Result<Operation>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        self.finish(py, &self.start(py, start)?, deadline)
+        self.finish(py, &self.begin(py, start)?, deadline, NEVER, None)
+    }
+
+    /// A place in the order of sends, which is kept until it is dropped.
+    pub fn take_turn(&self, py: Python<'_>) -> PyResult<Local<Operation>> {
+        self.begin(py, core::Connection::take_turn)
+    }
+
+    pub fn send_in_turn(
+        &self,
+        py: Python<'_>,
+        turn: &Local<Operation>,
+        buffer: Box<dyn SendBuffer>,
+        deadline: &mut Deadline,
+    ) -> PyResult<()> {
+        own(py, turn, &self.subject)?.load(buffer);
+        self.finish(py, turn, deadline, NEVER, None).map(drop)
     }
 
     #[inline]
-    fn send_one(&self, py: Python<'_>, message: Message, deadline: &mut Deadline) -> PyResult<()> {
+    pub fn send_one(&self, py: Python<'_>, message: Message, deadline: &mut Deadline) -> PyResult<()> {
         if self.core(py)?.try_send(&[message.bytes()]) {
             return Ok(());
         }
         let buffer = Box::new(message.export()?);
-        self.call(py, deadline, |core| core.send(Driver::Thread, buffer)).map(drop)
+        self.call(py, deadline, |core, driver| core.send(driver, buffer)).map(drop)
     }
 
-    /// Sends the short `bytes` that a list begins with, while that takes no waiting. Returns whether that was all.
-    fn send_plain(core: &core::Connection, list: &Bound<'_, PyList>, sent: &mut usize) -> PyResult<bool> {
-        loop {
-            let count = core.try_send_each(list.iter().skip(*sent).take(BATCH).map_while(Plain::new));
-            *sent += count;
-            if count < BATCH || *sent == list.len() {
-                return Ok(*sent == list.len());
-            }
-            list.py().check_signals()?;
-        }
-    }
-
-    fn send_each(&self, bufs: &Bound<'_, PyAny>, timeout: Option<f64>, sent: &mut usize) -> PyResult<()> {
-        let py = bufs.py();
-        let (core, deadline) = (self.core(py)?, &mut deadline(py, timeout)?);
-        let list = bufs.cast_exact::<PyList>().ok();
-        if let Some(list) = list
-            && Self::send_plain(core, list, sent)?
-        {
-            return Ok(());
-        }
-        let mut items = bufs.try_iter()?.skip(*sent);
-        // Any other iterable may pause, or reuse its buffer, between one item and the next.
-        if list.is_none() && !bufs.is_exact_instance_of::<PyTuple>() {
-            return items.try_for_each(|item| {
-                self.send_one(py, Message::new(&item?)?, deadline).map(|()| *sent += 1)?;
-                py.check_signals()
-            });
-        }
-        // Once a message has had to wait, the call keeps its turn, so that later calls come after all of it.
-        let (mut turn, mut messages) = (None::<Operation>, VecDeque::with_capacity(BATCH));
-        loop {
-            let gathered = items
-                .by_ref()
-                .take(BATCH)
-                .try_for_each(|item| Message::new(&item?).map(|one| messages.push_back(one)));
-            let is_last = gathered.is_err() || messages.len() < BATCH;
-            loop {
-                let ready = messages.iter().map(Message::bytes);
-                let count = match &turn {
-                    Some(turn) => turn.try_send_each(ready),
-                    None => core.try_send_each(ready),
-                };
-                *sent += messages.drain(..count).len();
-                let Some(message) = messages.pop_front() else { break };
-                let turn = match &mut turn {
-                    Some(turn) => turn,
-                    None => turn.insert(self.start(py, |core| core.take_turn(Driver::Thread))?),
-                };
-                turn.load(Box::new(message.export()?));
-                self.finish(py, turn, deadline)?;
-                *sent += 1;
-            }
-            if is_last {
-                return gathered;
-            }
-            py.check_signals()?;
-        }
+    #[inline]
+    fn give_way_at_times(&self, py: Python<'_>) -> PyResult<()> {
+        let count = self.receives.load(Relaxed).wrapping_add(1);
+        self.receives.store(count, Relaxed);
+        if count.is_multiple_of(GIVE_WAY_EVERY) { give_way(py) } else { Ok(()) }
     }
 
     #[inline(always)]
@@ -190,7 +189,7 @@ impl Connection {
     fn receive<'py>(&self, py: Python<'py>, mut deadline: Deadline) -> PyResult<Bound<'py, PyAny>> {
         match Self::try_receive(py, self.core(py)?, deadline.may_block()) {
             Some(message) => Ok(message),
-            None => self.call(py, &mut deadline, |core| core.receive(Driver::Thread)),
+            None => self.call(py, &mut deadline, core::Connection::receive),
         }
     }
 }
@@ -209,89 +208,89 @@ impl Drop for Connection {
 impl Connection {
     /// Send one message: any object with the buffer protocol. If this raises, nothing is delivered.
     #[pyo3(signature = (buf, *, timeout = None))]
-    fn send(&self, buf: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
-        let deadline = &mut deadline(buf.py(), timeout)?;
+    fn send(&self, buf: &Bound<'_, PyAny>, timeout: Option<Seconds>) -> PyResult<()> {
+        let deadline = &mut deadline(timeout);
         self.send_one(buf.py(), Message::new(buf)?, deadline)
     }
 
     /// Send several buffers as one message.
     #[pyo3(signature = (bufs, *, timeout = None))]
-    fn send_parts(&self, bufs: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
-        let py = bufs.py();
-        let (core, deadline) = (self.core(py)?, &mut deadline(py, timeout)?);
-        let parts = bufs.try_iter()?.map(|part| Message::new(&part?)).collect::<PyResult<Vec<_>>>()?;
-        let slices: Vec<_> = parts.iter().map(Message::bytes).collect();
-        if core.try_send(&slices) {
-            return Ok(());
-        }
-        let buffer = Parts::new(parts)?;
-        self.call(py, deadline, |core| core.send(Driver::Thread, buffer)).map(drop)
+    fn send_parts(&self, bufs: &Bound<'_, PyAny>, timeout: Option<Seconds>) -> PyResult<()> {
+        parts::send(self, bufs, &mut deadline(timeout))
     }
 
     /// Send each buffer as a message. Any exception's `sent` says how many went.
     #[pyo3(signature = (bufs, *, timeout = None))]
-    fn send_many(&self, bufs: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
-        let mut sent = 0;
-        self.send_each(bufs, timeout, &mut sent).inspect_err(|error| {
-            // An exception that takes no attributes is still the one to raise.
-            error.value(bufs.py()).setattr("sent", sent).ok();
-        })
+    fn send_many(&self, bufs: &Bound<'_, PyAny>, timeout: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+        let (py, mut sent) = (bufs.py(), 0);
+        let timeout = timeout.map(|timeout| timeout.extract()).transpose();
+        timeout.and_then(|timeout| batches::send(self, bufs, deadline(timeout), &mut sent)).inspect_err(
+            |error| {
+                // An exception that takes no attributes is still the one to raise.
+                text(py, "sent").and_then(|name| error.value(py).setattr(name, int(py, sent as u64)?)).ok();
+            },
+        )
     }
 
     /// Start to send one message, and return its `Transfer` at once. The buffer belongs to that until it is done.
-    fn isend(this: &Bound<'_, Self>, buf: &Bound<'_, PyAny>) -> PyResult<Transfer> {
-        let (py, message) = (this.py(), Message::new(buf)?);
+    fn isend<'py>(this: &Bound<'py, Self>, buf: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Transfer>> {
+        let (py, message, transfer) = (this.py(), Message::new(buf)?, Transfer::new(this)?);
         if this.get().core(py)?.try_send(&[message.bytes()]) {
-            return Ok(Transfer::finished(this, py.None()));
+            return Ok(Transfer::finished(transfer, py.None()));
         }
         let buffer = Box::new(message.export()?);
-        Ok(Transfer::running(this, this.get().start(py, |core| core.send(Driver::Progress, buffer))?))
+        Transfer::started(transfer, |core| core.send(Driver::Progress, buffer))
     }
 
     /// Start to receive the next message, and return its `Transfer` at once.
-    fn irecv(this: &Bound<'_, Self>) -> PyResult<Transfer> {
-        let py = this.py();
-        Ok(match Self::try_receive(py, this.get().core(py)?, false) {
-            Some(message) => Transfer::finished(this, message.unbind()),
-            None => Transfer::running(this, this.get().start(py, |core| core.receive(Driver::Progress))?),
-        })
+    fn irecv<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, Transfer>> {
+        let (py, transfer) = (this.py(), Transfer::new(this)?);
+        match Self::try_receive(py, this.get().core(py)?, false) {
+            Some(message) => Ok(Transfer::finished(transfer, message.unbind())),
+            None => Transfer::started(transfer, |core| core.receive(Driver::Progress)),
+        }
     }
 
     /// Start to receive the next message into a writable buffer, and return its `Transfer` at once.
-    fn irecv_into(this: &Bound<'_, Self>, buf: &Bound<'_, PyAny>) -> PyResult<Transfer> {
-        let (py, mut view) = (this.py(), View::writable(buf)?);
-        let mut target = Given(view.space(), 0);
-        if this.get().core(py)?.try_receive(&mut target, 1, false) == 1 {
-            return Ok(Transfer::finished(this, target.1.into_py_any(py)?));
+    fn irecv_into<'py>(this: &Bound<'py, Self>, buf: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Transfer>> {
+        let (py, mut view, transfer) = (this.py(), View::writable(buf)?, Transfer::new(this)?);
+        let mut target = Given::new(py, &mut view);
+        this.get().core(py)?.try_receive(&mut target, 1, false);
+        if let Some(len) = target.len {
+            return Ok(Transfer::finished(transfer, len.unbind()));
         }
         let buffer = Box::new(Export::new(view));
-        Ok(Transfer::running(this, this.get().start(py, |core| core.receive_into(Driver::Progress, buffer))?))
+        Transfer::started(transfer, |core| core.receive_into(Driver::Progress, buffer))
     }
 
     /// Wait until the peer's library holds everything sent or started so far.
     #[pyo3(signature = (*, timeout = None))]
-    fn flush(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
-        self.call(py, &mut deadline(py, timeout)?, |core| Ok(core.flush())).map(drop)
+    fn flush(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
+        self.call(py, &mut deadline(timeout), |core, _| Ok(core.flush())).map(drop)
     }
 
     /// Receive the next message. If this raises, nothing is lost.
     #[pyo3(signature = (*, timeout = None))]
-    fn recv<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
-        self.receive(py, deadline(py, timeout)?)
+    fn recv<'py>(&self, py: Python<'py>, timeout: Option<Seconds>) -> PyResult<Bound<'py, PyAny>> {
+        self.receive(py, deadline(timeout))
     }
 
     /// Receive the next message into the start of a writable buffer, and return its length.
     #[pyo3(signature = (buf, *, timeout = None))]
-    fn recv_into(&self, buf: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<usize> {
-        let py = buf.py();
-        let (core, deadline) = (self.core(py)?, &mut deadline(py, timeout)?);
-        let mut view = View::writable(buf)?;
-        let mut target = Given(view.space(), 0);
-        if core.try_receive(&mut target, 1, deadline.may_block()) == 1 {
-            return Ok(target.1);
+    fn recv_into<'py>(
+        &self,
+        buf: &Bound<'py, PyAny>,
+        timeout: Option<Seconds>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, deadline, mut view) = (buf.py(), &mut deadline(timeout), View::writable(buf)?);
+        let mut target = Given::new(py, &mut view);
+        self.core(py)?.try_receive(&mut target, 1, deadline.may_block());
+        if let Some(len) = target.len {
+            return Ok(len);
         }
-        self.call(py, deadline, |core| core.receive_into(Driver::Thread, Box::new(Export::new(view))))?
-            .extract()
+        let (buffer, spare) = (Box::new(Export::new(view)), Spare::new(py)?);
+        let operation = self.begin(py, |core, driver| core.receive_into(driver, buffer))?;
+        self.finish(py, &operation, deadline, NEVER, Some(spare))
     }
 
     /// Wait for one message, and return it with those that are ready after it, up to `limit` in all.
@@ -299,25 +298,24 @@ impl Connection {
     fn recv_many<'py>(
         &self,
         py: Python<'py>,
-        limit: isize,
-        timeout: Option<f64>,
+        limit: Limit,
+        timeout: Option<Seconds>,
     ) -> PyResult<Bound<'py, PyList>> {
-        if limit < 1 {
-            return Err(config_error(py, format!("limit={limit} is not valid: use at least 1")));
-        }
-        let first = self.receive(py, deadline(py, timeout)?)?;
-        let mut all = Fresh(py, Vec::with_capacity((limit as usize).min(1024)));
-        all.1.push(first);
-        self.core(py)?.try_receive(&mut all, limit as usize - 1, false);
-        PyList::new(py, all.1)
+        self.give_way_at_times(py)?;
+        // The list has a place for the first message before that is taken.
+        let messages = list(py, [Ok(py.None().into_bound(py))])?;
+        messages.set_item(0, self.receive(py, deadline(timeout))?)?;
+        batches::receive_ready(self.core(py)?, &messages, limit);
+        Ok(messages)
     }
 
     /// Wait for the next message to begin, and return its length. The message stays queued.
     #[pyo3(signature = (*, timeout = None))]
-    fn next_size(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<usize> {
-        let (core, deadline) = (self.core(py)?, &mut deadline(py, timeout)?);
-        core.try_next_size()
-            .map_or_else(|| self.call(py, deadline, |core| core.next_size(Driver::Thread))?.extract(), Ok)
+    fn next_size<'py>(&self, py: Python<'py>, timeout: Option<Seconds>) -> PyResult<Bound<'py, PyAny>> {
+        match self.core(py)?.try_next_size() {
+            Some(size) => int(py, size as u64),
+            None => self.call(py, &mut deadline(timeout), core::Connection::next_size),
+        }
     }
 
     fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
@@ -325,8 +323,9 @@ impl Connection {
     }
 
     fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        self.give_way_at_times(py)?;
         match self.receive(py, Deadline::never()) {
-            Err(error) if error.matches(py, py.import("burstwire.errors")?.getattr("Closed")?)? => Ok(None),
+            Err(error) if error.matches(py, imported(py, "burstwire.errors", "Closed")?)? => Ok(None),
             result => result.map(Some),
         }
     }
@@ -340,10 +339,10 @@ impl Connection {
     /// Close, waiting until the peer's library holds what was sent or started. An exception's `unconfirmed` says how
     /// many bytes it may lack.
     #[pyo3(signature = (*, timeout = None))]
-    fn close(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
-        let deadline = &mut deadline(py, timeout)?;
+    fn close(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
         let closing = self.core.get().ok().and_then(|core| py.detach(|| core.close()));
-        closing.map_or(Ok(()), |closing| self.finish(py, &closing, deadline).map(drop))
+        let Some(closing) = closing.map(Local::new) else { return Ok(()) };
+        self.finish(py, &closing, &mut deadline(timeout), CLOSE_RECHECK, None).map(drop)
     }
 
     /// Close at once, discarding what has not left yet. The peer gets `PeerLost`.
@@ -372,12 +371,12 @@ impl Connection {
     }
 
     /// A descriptor that is readable for as long as `recv` would return or raise at once.
-    fn fileno(&self, py: Python<'_>) -> PyResult<i32> {
+    fn fileno<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let core = self.core(py)?;
         if core.is_closed() {
             return Err(self.error(py, &Error::CLOSED));
         }
-        self.fileno.get(py, &self.subject, |descriptor| core.show(descriptor, true))
+        int(py, self.fileno.get(py, &self.subject, |descriptor| core.show(descriptor, true))? as u64)
     }
 
     /// Whether this end has been closed or aborted, or was inherited through `fork`.
@@ -394,8 +393,8 @@ impl Connection {
 
     /// The size of the datagrams in use, or None on shared memory.
     #[getter]
-    fn mtu(&self, py: Python<'_>) -> PyResult<Option<usize>> {
-        Ok(self.core(py)?.mtu())
+    fn mtu<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        self.core(py)?.mtu().map(|mtu| int(py, mtu as u64)).transpose()
     }
 
     /// The address of the peer's endpoint.
@@ -418,18 +417,18 @@ impl Connection {
 
     /// Counters by name, and under "passed_over" why each better transport was not taken.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let stats = PyDict::new(py);
-        self.core(py)?.counters().into_iter().try_for_each(|(name, value)| stats.set_item(name, value))?;
-        stats.set_item("passed_over", PyDict::from_sequence(self.details.passed_over.bind(py))?)?;
+        let dict = py.get_type::<PyDict>();
+        let stats = dict.call0()?.cast_into::<PyDict>()?;
+        for (name, value) in self.core(py)?.counters() {
+            stats.set_item(text(py, name)?, int(py, value)?)?;
+        }
+        stats.set_item(text(py, "passed_over")?, call(&dict, self.details.passed_over.bind(py))?)?;
         Ok(stats)
     }
 
-    fn __repr__(&self, py: Python<'_>) -> String {
+    fn __repr__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyString>> {
         let state = if self.closed() { ", closed" } else { "" };
-        format!(
-            "<burstwire.Connection to {} over {}{state}>",
-            self.details.peer.bind(py),
-            self.details.transport.bind(py)
-        )
+        let (peer, transport) = (self.details.peer.bind(py), self.details.transport.bind(py));
+        text(py, &format!("<burstwire.Connection to {peer} over {transport}{state}>"))
     }
 }

@@ -15,10 +15,12 @@ use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
 use crate::adapter::{Adapter, LaneEnd};
+use crate::arguments::Seconds;
 use crate::blocking::{block, deadline, nanoseconds};
 use crate::connection::{Connection, Details};
 use crate::device::{Device, Route, os_error};
 use crate::errors::own;
+use crate::green::{self, Hub};
 use crate::returns::{log_warnings, release};
 use crate::sim::SimNetwork;
 
@@ -279,9 +281,13 @@ impl Endpoint {
         Ok(self.core(py)?.is_settled())
     }
 
-    fn drain(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+    fn drain(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
+        let mut deadline = deadline(timeout);
+        if let Some(hub) = Hub::for_wait(py, &deadline)? {
+            green::until(&hub, None, &mut deadline, &self.subject, || self.is_settled(py))?;
+        }
         let core = self.core(py)?;
-        block(py, &mut deadline(py, timeout)?, &self.subject, |wait| core.drain(wait))
+        block(py, &mut deadline, &self.subject, |wait| core.drain(wait))
     }
 
     fn stop(&self, py: Python<'_>) -> PyResult<()> {

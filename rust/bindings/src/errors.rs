@@ -9,12 +9,18 @@ use burstwire_core::sys::lock;
 use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PySystemExit};
 use pyo3::prelude::*;
 
+use crate::objects::{call, exception, imported, int, text};
+
 static EXITING: Mutex<Option<Local<ThreadId>>> = Mutex::new(None);
 
 /// From now on, a call that fails in any other thread ends that thread quietly.
 #[pyfunction]
 pub fn begin_exit() {
     *lock(&EXITING) = Some(Local::new(thread::current().id()));
+}
+
+pub fn has_exit_begun() -> bool {
+    lock(&EXITING).as_ref().is_some_and(|id| id.get().is_ok())
 }
 
 /// Whether another thread is closing everything because the process is ending.
@@ -25,8 +31,8 @@ pub fn is_exiting() -> bool {
 
 fn named(py: Python<'_>, class: &str, message: String, attribute: Option<(&str, u64)>) -> PyErr {
     let build = || {
-        let exception = py.import("burstwire.errors")?.getattr(class)?.call1((message,))?;
-        attribute.map_or(Ok(()), |(name, value)| exception.setattr(name, value))?;
+        let exception = call(&imported(py, "burstwire.errors", class)?, text(py, &message)?.as_any())?;
+        attribute.map_or(Ok(()), |(name, value)| exception.setattr(text(py, name)?, int(py, value)?))?;
         Ok(PyErr::from_value(exception))
     };
     build().unwrap_or_else(|error: PyErr| error)
@@ -59,7 +65,7 @@ pub fn to_exception(py: Python<'_>, error: &Error, subject: &str) -> PyErr {
         }
         Error::Invalid(_) => "InvalidState",
         Error::Interrupted => return PyKeyboardInterrupt::new_err(()),
-        Error::NoMemory(_) => return PyMemoryError::new_err(message),
+        Error::NoMemory(_) => return exception::<PyMemoryError>(py, &message),
     };
     named(py, class, message, attribute)
 }

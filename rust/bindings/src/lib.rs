@@ -1,6 +1,8 @@
 //! `burstwire._core`: the data path as Python sees it. `_core.pyi` has the signatures.
 
 mod adapter;
+mod arguments;
+mod batches;
 mod blocking;
 mod buffers;
 mod connection;
@@ -8,7 +10,11 @@ mod descriptor;
 mod device;
 mod endpoint;
 mod errors;
+mod green;
+mod objects;
 mod operation;
+mod parts;
+mod pointers;
 mod returns;
 mod ring;
 mod selector;
@@ -29,6 +35,7 @@ mod _core {
     #[pymodule_export]
     use super::{
         adapter::Adapter,
+        arguments::{check_limit, check_timeout},
         connection::Connection,
         device::{Device, Route},
         endpoint::Endpoint,
@@ -48,6 +55,8 @@ mod _core {
     #[pymodule_init]
     fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
         burstwire_core::detect_processor();
+        crate::blocking::prepare(module.py())?;
+        crate::green::prepare(module.py())?;
         crate::shortcuts::install(module.py())
     }
 }

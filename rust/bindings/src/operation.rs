@@ -6,13 +6,17 @@ use burstwire_core::buffer::SendBuffer;
 use burstwire_core::operation::{self as core};
 use burstwire_core::sys::fork::Local;
 use burstwire_core::wake::task::{self, Pending, Task};
+use burstwire_core::wake::watch::Watchable;
 use burstwire_core::{Error, Supply, connection};
 use pyo3::prelude::*;
 
+use crate::batches::Overtime;
 use crate::buffers::{Export, Unfilled};
 use crate::connection::Connection;
 use crate::errors::own;
-use crate::returns::{LARGE, release, to_object};
+use crate::objects::int;
+use crate::parts::Gathering;
+use crate::returns::{LARGE, Spare, release, to_object};
 use crate::selector::Reactor;
 
 /// What `advance` came to.
@@ -39,9 +43,11 @@ pub struct Operation {
     /// The most that it copies.
     size: usize,
     moved: usize,
-    /// After `BLOCKED`, the reactor's token to wait for.
-    #[pyo3(get)]
     token: u64,
+    /// The parts of its message, until it has them all.
+    gathering: Option<Gathering>,
+    overtime: Overtime,
+    pub spare: Option<Spare>,
 }
 
 impl Operation {
@@ -52,7 +58,39 @@ impl Operation {
         start: impl FnOnce(&Arc<connection::Connection>) -> burstwire_core::Result<core::Operation>,
     ) -> PyResult<Self> {
         let core = Local::new(connection.get().start(py, start)?);
-        Ok(Self { core, connection: connection.clone_ref(py), size, moved: 0, token: 0 })
+        let (moved, token, gathering, overtime, spare) = Default::default();
+        Ok(Self {
+            core,
+            connection: connection.clone_ref(py),
+            size,
+            moved,
+            token,
+            gathering,
+            overtime,
+            spare,
+        })
+    }
+
+    /// Gives an operation that keeps the turn a message whose parts `advance` is to collect.
+    pub fn gather(&mut self, gathering: Gathering) {
+        self.gathering = Some(gathering);
+    }
+
+    /// Collects parts, and loads the message once it has them all. `Some` if the slice is spent first.
+    fn collect(&mut self, py: Python<'_>) -> PyResult<Option<Progress>> {
+        let connection = self.connection.get();
+        while let Some(gathering) = self.gathering.as_mut().filter(|gathering| !gathering.is_complete()) {
+            gathering.take_more(py, connection)?;
+            if !gathering.is_complete() && task::slice_is_spent() {
+                let may_expire = gathering.may_expire(py, connection)?;
+                return Ok(Some(if may_expire { Progress::Paused } else { Progress::PausedInGrace }));
+            }
+        }
+        if let Some(gathering) = self.gathering.take() {
+            self.size = gathering.size() as usize;
+            self.core(py)?.load(gathering.into_buffer());
+        }
+        Ok(None)
     }
 
     pub fn core(&self, py: Python<'_>) -> PyResult<&core::Operation> {
@@ -85,6 +123,9 @@ impl Operation {
     #[pyo3(signature = (reactor, idle, /))]
     fn advance(&mut self, py: Python<'_>, reactor: Option<&Reactor>, idle: bool) -> PyResult<Progress> {
         let reactor = reactor.map(|reactor| reactor.core(py)).transpose()?;
+        if let Some(paused) = self.collect(py)? {
+            return Ok(paused);
+        }
         loop {
             return Ok(match self.poll(py, reactor, idle) {
                 Ok(Supply::Needs(len)) => {
@@ -106,14 +147,21 @@ impl Operation {
         }
     }
 
+    /// After `BLOCKED`, the reactor's token to wait for.
+    #[getter]
+    fn token<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        int(py, self.token)
+    }
+
     /// What the call returns or raises. If it is not done, its time has run out.
-    fn result<'py>(&self, py: Python<'py>, done: bool) -> PyResult<Bound<'py, PyAny>> {
+    fn result<'py>(&mut self, py: Python<'py>, done: bool) -> PyResult<Bound<'py, PyAny>> {
         let core = self.core(py)?;
         if !done {
             core.give_up(Error::Timeout);
         }
         release(core.connection().returns());
-        to_object(py, core.take().map_err(|error| self.connection.get().error(py, &error))?)
+        let mut outcome = core.take().map_err(|error| self.connection.get().error(py, &error))?;
+        to_object(py, &mut outcome, self.spare.take())
     }
 
     /// Starts the next message of an operation from `taking_turn`.
@@ -124,8 +172,26 @@ impl Operation {
         self.core(buf.py()).map(|core| core.load(buffer))
     }
 
+    /// For a `send_many` whose time is up: raises `Timeout` once it has gone on for long enough.
+    fn check_overtime(&mut self, py: Python<'_>) -> PyResult<()> {
+        self.overtime.check(py, self.connection.get())
+    }
+
+    /// Makes way for the calls of another event loop. Its task raises, if that ever runs again.
+    fn abandon(&mut self) {
+        self.gathering = None;
+        if let Ok(core) = self.core.get() {
+            core.give_up(Error::Invalid(
+                "another event loop took the connection over while this call's was stopped",
+            ));
+            core.connection().signal().notify();
+            release(core.connection().returns());
+        }
+    }
+
     /// Gives up, if it is not over, and lets go of the buffers.
-    fn cancel(&self) {
+    fn cancel(&mut self) {
+        self.gathering = None;
         if let Ok(core) = self.core.get() {
             core.give_up(Error::Interrupted);
             release(core.connection().returns());

@@ -1,26 +1,54 @@
 //! What the core hands back to Python: results, buffers and warnings.
 
 use burstwire_core::Stash;
-use burstwire_core::buffer::Returns;
+use burstwire_core::buffer::{ReceiveBuffer, Returns};
 use burstwire_core::operation::Outcome;
-use pyo3::IntoPyObjectExt;
+use burstwire_core::sys::copy::copy;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 
 use crate::buffers::Unfilled;
+use crate::objects::{call, imported, int, text, try_int};
 
 /// A copy longer than this releases the interpreter.
 pub const LARGE: usize = 4 * burstwire_core::PART;
 
-pub fn to_object(py: Python<'_>, outcome: Outcome) -> PyResult<Bound<'_, PyAny>> {
+/// Memory that is set aside for the `int` that `recv_into` returns, since by then its message has been taken.
+pub struct Spare(#[expect(dead_code, reason = "dropping it frees the memory")] Py<PyAny>);
+
+impl Spare {
+    pub fn new(py: Python<'_>) -> PyResult<Self> {
+        Ok(Self(int(py, u32::MAX.into())?.unbind()))
+    }
+}
+
+/// If it fails, `outcome` is as it was. Only a transfer has a message that is not a `bytes` already.
+pub fn to_object<'py>(
+    py: Python<'py>,
+    outcome: &mut Outcome,
+    spare: Option<Spare>,
+) -> PyResult<Bound<'py, PyAny>> {
     match outcome {
         Outcome::Nothing => Ok(py.None().into_bound(py)),
-        Outcome::Size(size) => size.into_bound_py_any(py),
-        Outcome::Message(Stash::Supplied(buffer, _)) => {
+        Outcome::Size(size) => {
+            let made = try_int(py, *size as u64);
+            drop(spare);
+            made.map_or_else(|| int(py, *size as u64), Ok)
+        }
+        Outcome::Message(Stash::Own(bytes)) => {
+            let mut object = Unfilled::new(py, bytes.len())?;
+            let mut fill = || copy(bytes, object.space());
+            if bytes.len() > LARGE {
+                py.detach(fill)
+            } else {
+                fill()
+            }
+            Ok(object.filled().into_bound(py))
+        }
+        Outcome::Message(stash) => {
+            let Stash::Supplied(buffer, _) = std::mem::take(stash) else { unreachable!("it is not its own") };
             let object = buffer.into_inner().downcast::<Unfilled>().expect("nothing else is supplied");
             Ok(object.filled().into_bound(py))
         }
-        Outcome::Message(Stash::Own(bytes)) => Ok(PyBytes::new(py, &bytes).into_any()),
     }
 }
 
@@ -32,9 +60,11 @@ pub fn release(returns: &Returns) {
 
 /// It may run in a destructor, so it raises nothing, and leaves an exception that is on its way alone.
 pub fn log_warnings(py: Python<'_>, returns: &Returns) {
-    for text in returns.take_warnings() {
+    for warning in returns.take_warnings() {
         let raised = PyErr::take(py);
-        py.import("burstwire._log").and_then(|log| log.call_method1("warning", ("%s", text))).ok();
+        imported(py, "burstwire._log", "warning")
+            .and_then(|log| call(&log, text(py, &warning)?.as_any()))
+            .ok();
         raised.into_iter().for_each(|error| error.restore(py));
     }
 }

@@ -10,6 +10,7 @@ use burstwire_core::wake::signal::Signal;
 use burstwire_core::wake::wait::Step;
 use pyo3::prelude::*;
 
+use crate::arguments::Seconds;
 use crate::blocking::{block, deadline};
 use crate::buffers::Message;
 use crate::device::os_error;
@@ -34,10 +35,10 @@ impl SendRing {
     fn retry<T: Send>(
         &self,
         py: Python<'_>,
-        timeout: Option<f64>,
+        timeout: Option<Seconds>,
         mut attempt: impl FnMut() -> Option<std::io::Result<T>> + Send,
     ) -> PyResult<T> {
-        let deadline = &mut deadline(py, timeout)?;
+        let deadline = &mut deadline(timeout);
         let result = match attempt() {
             Some(result) => Some(result),
             None => block(py, deadline, SUBJECT, |wait| {
@@ -85,7 +86,7 @@ impl SendRing {
         py: Python<'_>,
         data: Option<&Bound<'_, PyAny>>,
         signal: bool,
-        timeout: Option<f64>,
+        timeout: Option<Seconds>,
     ) -> PyResult<u32> {
         let ring = self.ring(py)?;
         let mut item =
@@ -107,7 +108,7 @@ impl SendRing {
 
     /// Force a signal if the last post had none, and wait until the ring is empty.
     #[pyo3(signature = (*, timeout = None))]
-    fn flush(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+    fn flush(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
         let ring = self.ring(py)?;
         self.retry(py, timeout, || ring.flush(Vec::new).map(|empty| empty.then_some(())).transpose())
     }

@@ -5,18 +5,27 @@ use std::sync::Arc;
 use burstwire_core::selector::{self as core, Selectable};
 use burstwire_core::sys::fork::Local;
 use burstwire_core::wake::task;
+use burstwire_core::wake::wait::Deadline;
 use burstwire_core::wake::watch::Watchable;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
+use crate::arguments::Seconds;
 use crate::blocking::{block, deadline};
 use crate::buffers::Unfilled;
 use crate::connection::Connection;
 use crate::descriptor::Fileno;
 use crate::device::os_error;
 use crate::errors::{own, to_exception};
+use crate::green::{self, Hub};
+use crate::objects::{int, list};
 use crate::transfer::Transfer;
 
 const SUBJECT: &str = "selector";
+
+fn token_list(py: Python<'_>, tokens: Vec<u64>) -> PyResult<Bound<'_, PyList>> {
+    list(py, tokens.into_iter().map(|token| int(py, token)))
+}
 
 /// A listener's readiness.
 #[pyclass(frozen, module = "burstwire._core")]
@@ -67,16 +76,27 @@ impl Selector {
         own(py, &self.0, SUBJECT).map(|selector| selector.remove(token))
     }
 
-    fn select(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Vec<u64>> {
-        let selector = own(py, &self.0, SUBJECT)?;
-        let allocate = &mut |len| Python::try_attach(|py| Some(Unfilled::new(py, len).ok()? as _))?;
-        block(py, &mut deadline(py, timeout)?, SUBJECT, |wait| selector.select(wait, allocate))
+    fn select<'py>(&self, py: Python<'py>, timeout: Option<Seconds>) -> PyResult<Bound<'py, PyList>> {
+        let (deadline, mut tokens) = (&mut deadline(timeout), Vec::new());
+        let mut select = |deadline: &mut Deadline| {
+            let selector = own(py, &self.0, SUBJECT)?;
+            let allocate = &mut |len| Python::try_attach(|py| Some(Unfilled::new(py, len).ok()? as _))?;
+            tokens = block(py, deadline, SUBJECT, |wait| selector.select(wait, allocate))?;
+            Ok(!tokens.is_empty())
+        };
+        if let Some(hub) = Hub::for_wait(py, deadline)? {
+            let selector = own(py, &self.0, SUBJECT)?.clone();
+            green::until(&hub, Some(selector), deadline, SUBJECT, || select(&mut Deadline::after(0)))?;
+        } else {
+            select(deadline)?;
+        }
+        token_list(py, tokens)
     }
 
-    fn fileno(&self, py: Python<'_>) -> PyResult<i32> {
+    fn fileno<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let selector = own(py, &self.0, SUBJECT)?;
         selector.check_open().map_err(|error| to_exception(py, &error, SUBJECT))?;
-        self.1.get(py, SUBJECT, |descriptor| selector.show(descriptor))
+        int(py, self.1.get(py, SUBJECT, |descriptor| selector.show(descriptor))? as u64)
     }
 
     #[getter]
@@ -117,7 +137,7 @@ impl Reactor {
     }
 
     #[pyo3(signature = (awaited, /))]
-    fn watch(&self, awaited: &Bound<'_, PyAny>) -> PyResult<u64> {
+    fn watch<'py>(&self, awaited: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let py = awaited.py();
         let awaited: Arc<dyn Watchable> = if let Ok(flag) = awaited.cast::<Flag>() {
             own(py, &flag.get().0, "listener")?.clone()
@@ -126,7 +146,8 @@ impl Reactor {
         } else {
             own(py, &awaited.cast::<Selector>()?.get().0, SUBJECT)?.clone()
         };
-        Ok(self.core(py)?.watch(awaited))
+        let token = self.core(py)?.watch(awaited);
+        int(py, token).inspect_err(|_| self.forget(token))
     }
 
     #[pyo3(signature = (token, /))]
@@ -137,8 +158,8 @@ impl Reactor {
     }
 
     #[pyo3(signature = (idle, /))]
-    fn poll(&self, py: Python<'_>, idle: bool) -> PyResult<Option<Vec<u64>>> {
-        Ok(self.core(py)?.poll(idle))
+    fn poll<'py>(&self, py: Python<'py>, idle: bool) -> PyResult<Option<Bound<'py, PyList>>> {
+        self.core(py)?.poll(idle).map(|tokens| token_list(py, tokens)).transpose()
     }
 
     fn sweep(&self, py: Python<'_>) -> PyResult<()> {

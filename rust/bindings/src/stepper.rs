@@ -1,24 +1,22 @@
 //! A connection as `burstwire.aio` uses it: calls that finish at once or do nothing, and operations for the rest.
 
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use burstwire_core::buffer::ReceiveBuffer;
+use burstwire_core::buffer::{ReceiveBuffer, SendBuffer};
+use burstwire_core::connection as core;
 use burstwire_core::operation::Driver;
 use burstwire_core::wake::task;
-use burstwire_core::{Target, connection as core};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PySequence};
 
-use crate::buffers::{Blank, Export, Fresh, Given, Message, Parts, View};
+use crate::arguments::Limit;
+use crate::batches::{self, BATCH};
+use crate::buffers::{Blank, Export, Fresh, Given, Message, View};
 use crate::connection::Connection;
+use crate::objects::int;
 use crate::operation::Operation;
-
-/// How many messages `try_send_many` writes.
-const BATCH: usize = 128;
-/// About how much `recv_ready` copies, with a charge for making each object.
-const MOST_READY: usize = 4 << 20;
-const CHARGE: usize = 128;
+use crate::parts::Gathering;
+use crate::returns::Spare;
 
 #[pyfunction]
 pub fn begin_slice() {
@@ -28,16 +26,6 @@ pub fn begin_slice() {
 #[pyfunction]
 pub fn slice_is_spent() -> bool {
     task::slice_is_spent()
-}
-
-/// A target that takes no more than so many bytes.
-struct Capped<T>(T, usize);
-
-impl<T: Target> Target for Capped<T> {
-    fn reserve(&mut self, len: usize) -> Option<&mut [MaybeUninit<u8>]> {
-        self.1 = self.1.checked_sub(len + CHARGE)?;
-        self.0.reserve(len)
-    }
 }
 
 /// The `try_` methods also decline when the slice is spent. Why they did is for an operation to say.
@@ -61,18 +49,12 @@ impl Stepper {
     }
 
     #[pyo3(signature = (buf, /))]
-    fn try_send(&self, buf: &Bound<'_, PyAny>) -> bool {
-        self.ready().is_some_and(|core| match buf.cast_exact::<PyBytes>() {
+    fn try_send(&self, buf: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let Some(core) = self.ready() else { return Ok(false) };
+        Ok(match buf.cast_exact::<PyBytes>() {
             Ok(bytes) => core.try_send(&[bytes.as_bytes()]),
-            Err(_) => Message::in_place(buf).is_some_and(|message| core.try_send(&[message.bytes()])),
+            Err(_) => Message::plain(buf)?.is_some_and(|message| core.try_send(&[message.bytes()])),
         })
-    }
-
-    #[pyo3(signature = (bufs, /))]
-    fn try_send_parts(&self, bufs: &Bound<'_, PyList>) -> bool {
-        let parts: Option<Vec<_>> = bufs.iter().map(|part| Message::in_place(&part)).collect();
-        let (Some(core), Some(parts)) = (self.ready(), parts) else { return false };
-        core.try_send(&parts.iter().map(Message::bytes).collect::<Vec<_>>())
     }
 
     /// Sends some of the messages from `start` on, and returns how many. `turn` is from `taking_turn`.
@@ -84,8 +66,8 @@ impl Stepper {
         turn: Option<&Operation>,
     ) -> PyResult<usize> {
         let Some(core) = self.ready() else { return Ok(0) };
-        let batch: Vec<_> =
-            (start..).take(BATCH).map_while(|index| Message::in_place(&bufs.get_item(index).ok()?)).collect();
+        let items = (start..bufs.len()?).take(BATCH).map(|index| Message::plain(&bufs.get_item(index)?));
+        let batch = items.map_while(Result::transpose).collect::<PyResult<Vec<_>>>()?;
         let messages = batch.iter().map(Message::bytes);
         Ok(match turn {
             Some(turn) => turn.core(bufs.py())?.try_send_each(messages),
@@ -100,22 +82,21 @@ impl Stepper {
     }
 
     #[pyo3(signature = (buf, /))]
-    fn try_recv_into(&self, buf: &Bound<'_, PyAny>) -> PyResult<Option<usize>> {
+    fn try_recv_into<'py>(&self, buf: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
         let mut view = View::writable(buf)?;
-        let mut target = Given(view.space(), 0);
-        Ok(self.ready().is_some_and(|core| core.try_receive(&mut target, 1, false) == 1).then_some(target.1))
+        let mut target = Given::new(buf.py(), &mut view);
+        self.ready().map(|core| core.try_receive(&mut target, 1, false));
+        Ok(target.len)
     }
 
-    /// Whatever the slice: it follows a receive, after which the task must not suspend.
-    #[pyo3(signature = (limit, /))]
-    fn recv_ready<'py>(&self, py: Python<'py>, limit: usize) -> PyResult<Bound<'py, PyList>> {
-        let mut target = Capped(Fresh(py, Vec::with_capacity(limit.min(1024))), MOST_READY);
-        self.connection.get().core(py)?.try_receive(&mut target, limit, false);
-        PyList::new(py, target.0.1)
+    /// Adds to `messages` whatever the slice: it follows a receive, after which the task must not suspend.
+    #[pyo3(signature = (messages, limit, /))]
+    fn recv_ready(&self, messages: &Bound<'_, PyList>, limit: Limit) -> PyResult<()> {
+        self.connection.get().core(messages.py()).map(|core| batches::receive_ready(core, messages, limit))
     }
 
-    fn try_next_size(&self) -> Option<usize> {
-        self.ready()?.try_next_size()
+    fn try_next_size<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        self.ready().and_then(|core| core.try_next_size()).map(|size| int(py, size as u64)).transpose()
     }
 
     /// Whether a receive would raise at once. One that is under way will find out by itself.
@@ -123,12 +104,21 @@ impl Stepper {
         self.connection.get().core.get().map_or(true, |core| core.has_ended())
     }
 
-    #[pyo3(signature = (parts, /))]
-    fn sending(&self, parts: &Bound<'_, PyList>) -> PyResult<Operation> {
-        let messages = parts.iter().map(|part| Message::new(&part)).collect::<PyResult<Vec<_>>>()?;
-        let size = messages.iter().map(|part| part.bytes().len()).fold(0, usize::saturating_add);
-        let buffer = Parts::new(messages)?;
-        Operation::start(parts.py(), &self.connection, size, |core| core.send(Driver::Task, buffer))
+    #[pyo3(signature = (buf, /))]
+    fn sending(&self, buf: &Bound<'_, PyAny>) -> PyResult<Operation> {
+        let buffer = Export::readable(buf)?;
+        let size = buffer.part(0).map_or(0, <[u8]>::len);
+        Operation::start(buf.py(), &self.connection, size, |core| core.send(Driver::Task, buffer))
+    }
+
+    /// Returns `None` if the message has gone at once.
+    #[pyo3(signature = (bufs, /))]
+    fn sending_parts(&self, bufs: &Bound<'_, PyAny>) -> PyResult<Option<Operation>> {
+        let try_send = |parts: &[&[u8]]| self.ready().is_some_and(|core| core.try_send(parts));
+        let Some(gathering) = Gathering::unless_sent(bufs, try_send)? else { return Ok(None) };
+        let mut operation = self.taking_turn(bufs.py())?;
+        operation.gather(gathering);
+        Ok(Some(operation))
     }
 
     /// An operation that keeps the turn to send until it is cancelled. Each `load` gives it a message.
@@ -143,8 +133,12 @@ impl Stepper {
     #[pyo3(signature = (buf, /))]
     fn receiving_into(&self, buf: &Bound<'_, PyAny>) -> PyResult<Operation> {
         let mut buffer = Box::new(Export::new(View::writable(buf)?));
-        let size = buffer.space().len();
-        Operation::start(buf.py(), &self.connection, size, |core| core.receive_into(Driver::Task, buffer))
+        let (size, spare) = (buffer.space().len(), Spare::new(buf.py())?);
+        let mut operation = Operation::start(buf.py(), &self.connection, size, |core| {
+            core.receive_into(Driver::Task, buffer)
+        })?;
+        operation.spare = Some(spare);
+        Ok(operation)
     }
 
     fn measuring(&self, py: Python<'_>) -> PyResult<Operation> {

@@ -1,58 +1,66 @@
 //! `burstwire.Transfer`: a send or a receive that goes on by itself.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use burstwire_core::buffer::ReceiveBuffer;
 use burstwire_core::operation::{Operation, Outcome};
-use burstwire_core::sys::copy::copy;
 use burstwire_core::sys::fork::Local;
+use burstwire_core::sys::lock;
 use burstwire_core::wake::watch::Watchable;
-use burstwire_core::{Stash, Supply};
+use burstwire_core::{Error, Supply, connection as core};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
+use pyo3::types::PyString;
 
+use crate::arguments::Seconds;
 use crate::blocking::{block, deadline};
 use crate::buffers::Unfilled;
 use crate::connection::Connection;
 use crate::errors::own;
-use crate::returns::{LARGE, log_warnings, release, to_object};
+use crate::green::{self, Hub};
+use crate::objects::{call, imported, text};
+use crate::returns::{log_warnings, release, to_object};
 
 /// What has been taken from the operation.
 enum Taken {
     Nothing,
-    /// A message that the progress thread received into memory of its own, and that is yet to become a `bytes`.
-    Raw(Vec<u8>),
+    /// It is kept until there is memory for its object.
+    Raw(Outcome),
     Value(Py<PyAny>),
 }
 
 /// A send or a receive that has been started. It moves with no further call, and dropping it cancels nothing.
 #[pyclass(frozen, weakref, generic, module = "burstwire")]
 pub struct Transfer {
-    /// `None` if the call that started it has also finished it.
-    operation: Local<Option<Operation>>,
+    /// Empty if the call that started it has also finished it.
+    operation: Local<OnceLock<Operation>>,
     connection: Py<Connection>,
     taken: Mutex<Taken>,
 }
 
 impl Transfer {
-    pub fn running(connection: &Bound<'_, Connection>, operation: Operation) -> Self {
-        Self {
-            operation: Local::new(Some(operation)),
-            connection: connection.clone().unbind(),
-            taken: Taken::Nothing.into(),
-        }
+    /// The object comes first, so that a call that has no memory for it has done nothing.
+    pub fn new<'py>(connection: &Bound<'py, Connection>) -> PyResult<Bound<'py, Self>> {
+        let (operation, taken) = (Local::new(OnceLock::new()), Taken::Nothing.into());
+        Bound::new(connection.py(), Self { operation, connection: connection.clone().unbind(), taken })
     }
 
-    pub fn finished(connection: &Bound<'_, Connection>, value: Py<PyAny>) -> Self {
-        Self {
-            operation: Local::new(None),
-            connection: connection.clone().unbind(),
-            taken: Taken::Value(value).into(),
-        }
+    pub fn started<'py>(
+        this: Bound<'py, Self>,
+        start: impl FnOnce(&Arc<core::Connection>) -> burstwire_core::Result<Operation>,
+    ) -> PyResult<Bound<'py, Self>> {
+        let (py, connection) = (this.py(), this.get().connection.get());
+        let operation = connection.start(py, start)?;
+        own(py, &this.get().operation, &connection.subject)?.get_or_init(|| operation);
+        Ok(this)
+    }
+
+    pub fn finished(this: Bound<'_, Self>, value: Py<PyAny>) -> Bound<'_, Self> {
+        *lock(&this.get().taken) = Taken::Value(value);
+        this
     }
 
     fn operation(&self, py: Python<'_>) -> PyResult<Option<&Operation>> {
-        own(py, &self.operation, &self.connection.get().subject).map(Option::as_ref)
+        own(py, &self.operation, &self.connection.get().subject).map(OnceLock::get)
     }
 
     /// What is notified when it is done. `None` if it was done from the start.
@@ -64,16 +72,11 @@ impl Transfer {
         let operation = self.operation(py)?;
         let mut taken = self.taken.lock_py_attached(py).unwrap_or_else(|poisoned| poisoned.into_inner());
         loop {
-            *taken = match (&*taken, operation) {
+            *taken = match (&mut *taken, operation) {
                 (Taken::Value(value), _) => return Ok(value.clone_ref(py)),
-                (Taken::Raw(bytes), _) => {
-                    let mut object = Unfilled::new(py, bytes.len())?;
-                    py.detach(|| copy(bytes, object.space()));
-                    Taken::Value(object.filled())
-                }
+                (Taken::Raw(outcome), _) => Taken::Value(to_object(py, outcome, None)?.unbind()),
                 (Taken::Nothing, operation) => match operation.expect("it has no value").take() {
-                    Ok(Outcome::Message(Stash::Own(bytes))) if bytes.len() > LARGE => Taken::Raw(bytes),
-                    Ok(outcome) => Taken::Value(to_object(py, outcome)?.unbind()),
+                    Ok(outcome) => Taken::Raw(outcome),
                     Err(error) => {
                         drop(taken);
                         return Err(self.connection.get().error(py, &error));
@@ -88,11 +91,16 @@ impl Transfer {
 impl Transfer {
     /// Return or raise what the blocking call would. A `Timeout` leaves the transfer running.
     #[pyo3(signature = (*, timeout = None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
-        let deadline = &mut deadline(py, timeout)?;
+    fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyAny>> {
+        let (deadline, subject) = (&mut deadline(timeout), &self.connection.get().subject);
+        if let Some(hub) = Hub::for_wait(py, deadline)?
+            && let Some(slot) = self.watchable(py)?
+            && !green::until(&hub, Some(slot), deadline, subject, || self.done(py))?
+        {
+            return Err(self.connection.get().error(py, &Error::Timeout));
+        }
         while !self.done(py)? {
             let operation = self.operation(py)?.expect("it is not done");
-            let subject = &self.connection.get().subject;
             if let Supply::Needs(len) = block(py, deadline, subject, |wait| operation.attend(wait))? {
                 operation.supply(Unfilled::new(py, len)?);
             }
@@ -117,29 +125,25 @@ impl Transfer {
     }
 
     fn __await__<'py>(this: Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        this.py()
-            .import("burstwire.aio._reactor")?
-            .call_method1("result_of", (&this,))?
-            .call_method0("__await__")
+        let py = this.py();
+        call(&imported(py, "burstwire.aio._reactor", "result_of")?, &this)?
+            .call_method0(text(py, "__await__")?)
     }
 
-    fn __repr__(&self) -> String {
+    fn __repr__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyString>> {
         let is_running =
-            self.operation.get().is_ok_and(|operation| operation.as_ref().is_some_and(|it| !it.is_done()));
-        format!(
-            "<burstwire.Transfer on the {}, {}>",
-            self.connection.get().subject,
-            if is_running { "running" } else { "done" }
-        )
+            self.operation.get().is_ok_and(|operation| operation.get().is_some_and(|it| !it.is_done()));
+        let state = if is_running { "running" } else { "done" };
+        text(py, &format!("<burstwire.Transfer on the {}, {state}>", self.connection.get().subject))
     }
 }
 
 /// A failure that nobody has learnt of is logged now, in case the endpoint's manager has stopped.
 impl Drop for Transfer {
     fn drop(&mut self) {
-        if let Ok(Some(operation)) = self.operation.get() {
+        if let Ok(Some(operation)) = self.operation.get().map(OnceLock::get) {
             let returns = operation.connection().returns().clone();
-            self.operation = Local::new(None);
+            self.operation = Local::new(OnceLock::new());
             Python::attach(|py| log_warnings(py, &returns));
         }
     }

@@ -18,12 +18,12 @@ impl Connection {
         Operation::new(self, Kind::Flush { before, position: None.into() }, Arc::default())
     }
 
-    /// The last of the sending transfers that were started before the operation of that number.
-    pub(crate) fn last_transfer(&self, before: u64) -> Option<Arc<Slot>> {
-        self.sending(|side| side.queue.last_transfer(before))
+    /// The last of the sends that were started before the operation of that number.
+    pub(crate) fn last_send(&self, before: u64) -> Option<Arc<Slot>> {
+        self.sending(|side| side.queue.last_before(before))
     }
 
-    /// One step of a flush that has no transfer left to wait for.
+    /// One step of a flush that has no send left to wait for.
     pub(crate) fn confirm(&self, position: &mut Option<u64>) -> Result<Step<()>> {
         if self.is_closed() {
             return Err(Error::CLOSED);

@@ -46,7 +46,7 @@ pub(crate) enum Kind {
     /// A send that keeps its turn from one message to the next.
     Turn,
     Receive,
-    /// It waits for the transfers with numbers `before` this, and then for a `position` in the stream.
+    /// It waits for the sends with numbers `before` this, and then for a `position` in the stream.
     Flush {
         before: u64,
         position: Mutex<Option<u64>>,
@@ -136,11 +136,11 @@ impl Operation {
             }
             Kind::Receive => connection.receiving(|side| side.queue.is_head(slot).then(|| side.step(true))),
             Kind::Flush { before, position } => {
-                connection.last_transfer(*before).filter(|_| !connection.is_closed()).map_or(Ok(()), Err)?;
+                connection.last_send(*before).filter(|_| !connection.is_closed()).map_or(Ok(()), Err)?;
                 Some(self.conclude(connection.confirm(&mut lock(position))))
             }
             Kind::Close => {
-                connection.last_transfer(u64::MAX).map_or(Ok(()), Err)?;
+                connection.last_send(u64::MAX).map_or(Ok(()), Err)?;
                 Some(self.conclude(Ok(Step::from_option(connection.link.entry().is_settled().then_some(())))))
             }
         };

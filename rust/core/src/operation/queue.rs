@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use super::{Driver, Outcome};
 use crate::buffer::Returns;
 use crate::progress::Next;
+use crate::sys::reserve::has_headroom;
 use crate::sys::time::MILLISECOND;
 use crate::sys::{lock, thread_id};
 use crate::wake::signal::Signal;
@@ -16,6 +17,9 @@ use crate::{Error, Result};
 
 /// The progress thread leaves a transfer to a caller for this long after it has seen that caller take a step.
 const STAND_BACK: u64 = 2 * MILLISECOND;
+
+/// A queue asks for memory for this many more operations at a time.
+const GROWTH: usize = 256;
 
 /// Where an operation's result meets whoever started it.
 #[derive(Default)]
@@ -162,14 +166,17 @@ impl<W> Queue<W> {
         work: W,
         has_begun: fn(&W) -> bool,
     ) -> Result<()> {
-        let (thread, mut place) = (thread_id(), self.entries.len());
-        if self.threads.contains(&thread) {
-            place = self.entries.iter().position(|entry| entry.thread == Some(thread)).unwrap_or(place);
-            if has_begun(&self.entries[place].work) {
-                return Err(Error::Invalid(
-                    "this thread is already half-way through a message on the connection",
-                ));
-            }
+        let (thread, place) = (thread_id(), self.place_for(thread_id()));
+        if self.entries.get(place).is_some_and(|blocked| has_begun(&blocked.work)) {
+            return Err(Error::Invalid(
+                "this thread is already half-way through a message on the connection",
+            ));
+        }
+        // Each operation also makes small allocations that cannot fail, so they must stop short of the reserve.
+        if self.entries.len() % GROWTH == GROWTH - 1
+            && !(self.entries.try_reserve(GROWTH).is_ok() && has_headroom(0))
+        {
+            return Err(Error::NoMemory(GROWTH * size_of::<Entry<W>>()));
         }
         let thread = (driver == Driver::Thread).then_some(thread);
         self.threads.extend(thread);
@@ -177,6 +184,12 @@ impl<W> Queue<W> {
         self.next_number += 1;
         self.news.has_work |= place == 0 && driver == Driver::Progress;
         Ok(())
+    }
+
+    /// The place of the operation that the thread is blocked in, or else the back.
+    fn place_for(&self, thread: usize) -> usize {
+        let blocked = || self.entries.iter().position(|entry| entry.thread == Some(thread));
+        self.threads.contains(&thread).then(blocked).flatten().unwrap_or(self.entries.len())
     }
 
     pub fn next_number(&self) -> u64 {
@@ -187,10 +200,11 @@ impl<W> Queue<W> {
         self.entries.iter()
     }
 
-    pub fn last_transfer(&self, before: u64) -> Option<Arc<Slot>> {
-        self.entries()
-            .rfind(|entry| entry.is_transfer() && entry.number < before)
-            .map(|entry| entry.slot.clone())
+    /// The last of the operations that were started before the one of that number. A signal handler's call goes
+    /// ahead of its thread's blocked one, as in `push`, so it sees only those in front of that.
+    pub fn last_before(&self, before: u64) -> Option<Arc<Slot>> {
+        let ahead = self.entries.range(..self.place_for(thread_id()));
+        ahead.rev().find(|entry| entry.number < before).map(|entry| entry.slot.clone())
     }
 
     /// `None` if the progress thread should take the head's next step, and otherwise when it is needed.
@@ -217,7 +231,12 @@ impl<W> Queue<W> {
         if let Some(place) = self.threads.iter().position(|&other| Some(other) == thread) {
             self.threads.swap_remove(place);
         }
-        slot.finish(result);
+        // One that keeps its turn is done between its messages, while a flush may be waiting for it to leave.
+        if slot.is_done() {
+            slot.signal.notify()
+        } else {
+            slot.finish(result)
+        }
         self.news.has_emptied |= self.entries.is_empty();
         self.news.has_ended |= index == 0 && slot.transfer.is_some();
         if let Some(head) = self.entries.front().filter(|_| index == 0) {

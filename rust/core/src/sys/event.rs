@@ -23,6 +23,11 @@ impl Event {
         unsafe { libc::eventfd_read(self.raw(), &mut 0) };
     }
 
+    /// Leaves it open in a forked child, which must not use it.
+    pub fn keep_in_children(&self) {
+        super::fork::disown(self.raw());
+    }
+
     pub fn raw(&self) -> RawFd {
         self.0.raw()
     }

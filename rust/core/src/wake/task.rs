@@ -161,6 +161,11 @@ impl Reactor {
         Ok(Self { state: Mutex::default(), watches, waker, spins: History::new() })
     }
 
+    /// For a loop that goes on in a forked child. gevent's aborts the process if a descriptor that it watches is gone.
+    pub fn outlasting_fork() -> io::Result<Self> {
+        Self::new().inspect(|reactor| reactor.waker.event.keep_in_children())
+    }
+
     pub fn descriptor(&self) -> RawFd {
         self.waker.event.raw()
     }
@@ -216,12 +221,27 @@ impl Reactor {
             }
             return Some(tokens);
         }
+        self.fall_asleep(&mut state);
+        None
+    }
+
+    fn fall_asleep(&self, state: &mut State) {
         state.parked.get_or_insert_with(|| self.watches.park());
         self.waker.asleep.store(true, SeqCst);
-        if !inbox.is_empty() {
+        if !self.watches.inbox.is_empty() {
             self.waker.changed();
         }
-        None
+    }
+
+    /// In place of `poll`, for a reactor that serves one task: the descriptor will tell of its watch's next change.
+    pub fn park(&self) {
+        self.fall_asleep(&mut lock(&self.state));
+    }
+
+    /// Undoes `park`, and drops the news of the changes so far.
+    pub fn unpark(&self) {
+        self.wake_up(&mut lock(&self.state));
+        self.watches.take_posted(&mut Vec::new());
     }
 
     /// Whether a suspended task has something to do.

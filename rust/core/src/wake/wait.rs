@@ -193,7 +193,8 @@ impl Deadline {
         self.timeout_ns > 0
     }
 
-    fn left(&mut self, now: u64) -> u64 {
+    /// The nanoseconds that remain. The first call starts the clock.
+    pub fn left(&mut self, now: u64) -> u64 {
         let at = self.at.get_or_insert_with(|| {
             self.next_check = now + CHECK_EVERY;
             now.saturating_add(self.timeout_ns)

@@ -1,0 +1,66 @@
+//! New Python objects, or `MemoryError`.
+//!
+//! PyO3's own conversions panic when memory runs out, and its lazily built exceptions then abort the process.
+#![allow(unsafe_code)]
+
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyString};
+use pyo3::{PyTypeInfo, ffi};
+
+pub fn int(py: Python<'_>, value: u64) -> PyResult<Bound<'_, PyAny>> {
+    // SAFETY: the thread is attached, and the call gives a new reference or sets an exception.
+    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyLong_FromUnsignedLongLong(value)) }
+}
+
+/// `None` without the memory for it. It runs no Python code, so it may be called under a lock.
+#[inline]
+pub fn try_int(py: Python<'_>, value: u64) -> Option<Bound<'_, PyAny>> {
+    // SAFETY: as in `int`.
+    unsafe {
+        let object = Bound::from_owned_ptr_or_opt(py, ffi::PyLong_FromUnsignedLongLong(value));
+        if object.is_none() {
+            ffi::PyErr_Clear();
+        }
+        object
+    }
+}
+
+pub fn float(py: Python<'_>, value: f64) -> PyResult<Bound<'_, PyAny>> {
+    // SAFETY: as in `int`.
+    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyFloat_FromDouble(value)) }
+}
+
+pub fn text<'py>(py: Python<'py>, value: &str) -> PyResult<Bound<'py, PyString>> {
+    PyString::from_bytes(py, value.as_bytes())
+}
+
+#[inline]
+pub fn list<'py>(
+    py: Python<'py>,
+    items: impl IntoIterator<Item = PyResult<Bound<'py, PyAny>>>,
+) -> PyResult<Bound<'py, PyList>> {
+    // SAFETY: as in `int`, and the object is a list.
+    let list: Bound<PyList> =
+        unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyList_New(0))?.cast_into_unchecked() };
+    items.into_iter().try_for_each(|item| list.append(item?))?;
+    Ok(list)
+}
+
+pub fn call<'py>(function: &Bound<'py, PyAny>, argument: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let end = std::ptr::null_mut::<ffi::PyObject>();
+    // SAFETY: as in `int`. Both objects are alive, and a null ends the arguments.
+    unsafe {
+        let result = ffi::PyObject_CallFunctionObjArgs(function.as_ptr(), argument.as_ptr(), end);
+        Bound::from_owned_ptr_or_err(function.py(), result)
+    }
+}
+
+pub fn imported<'py>(py: Python<'py>, module: &str, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    py.import(text(py, module)?)?.getattr(text(py, name)?)
+}
+
+#[cold]
+pub fn exception<T: PyTypeInfo>(py: Python<'_>, message: &str) -> PyErr {
+    let made = text(py, message).and_then(|message| call(&T::type_object(py), &message));
+    made.map_or_else(|error| error, PyErr::from_value)
+}
