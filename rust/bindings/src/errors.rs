@@ -11,12 +11,18 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
+use crate::objects::{call, exception, int, text};
+
 static EXITING: Mutex<Option<Local<ThreadId>>> = Mutex::new(None);
 
 /// From now on, a call that fails in any other thread ends that thread quietly.
 #[pyfunction]
 pub fn begin_exit() {
     *lock(&EXITING) = Some(Local::new(thread::current().id()));
+}
+
+pub fn has_exit_begun() -> bool {
+    lock(&EXITING).as_ref().is_some_and(|id| id.get().is_ok())
 }
 
 /// Whether another thread is closing everything because the process is ending.
@@ -51,18 +57,23 @@ pub fn load_classes(py: Python<'_>) -> PyResult<&Bound<'_, PyDict>> {
     Ok(CLASSES.get_or_try_init(py, load)?.bind(py))
 }
 
+/// One of `burstwire.errors`.
+pub fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    load_classes(py)?.as_any().get_item(text(py, name)?)
+}
+
 /// The operating system has refused a thread or a descriptor. `action` follows "cannot".
 pub fn refused(py: Python<'_>, action: &str, error: std::io::Error) -> PyErr {
     let text = error.to_string();
     let message = format!("cannot {action}: {}", text.split(" (os error").next().unwrap_or_default());
-    let build = || load_classes(py)?.as_any().get_item("BindError")?.call1((error.raw_os_error(), message));
+    let build = || class(py, "BindError")?.call1((error.raw_os_error(), message));
     build().map_or_else(|error| error, PyErr::from_value)
 }
 
 fn named(py: Python<'_>, class: &str, message: String, attribute: Option<(&str, u64)>) -> PyErr {
     let build = || {
-        let exception = load_classes(py)?.as_any().get_item(class)?.call1((message,))?;
-        attribute.map_or(Ok(()), |(name, value)| exception.setattr(name, value))?;
+        let exception = call(&self::class(py, class)?, text(py, &message)?.as_any())?;
+        attribute.map_or(Ok(()), |(name, value)| exception.setattr(text(py, name)?, int(py, value)?))?;
         Ok(PyErr::from_value(exception))
     };
     build().unwrap_or_else(|error: PyErr| error)
@@ -95,7 +106,7 @@ pub fn to_exception(py: Python<'_>, error: &Error, subject: &str) -> PyErr {
         }
         Error::Invalid(_) => "InvalidState",
         Error::Interrupted => return PyKeyboardInterrupt::new_err(()),
-        Error::NoMemory(_) => return PyMemoryError::new_err(message),
+        Error::NoMemory(_) => return exception::<PyMemoryError>(py, &message),
     };
     named(py, class, message, attribute)
 }

@@ -1,6 +1,8 @@
 //! `burstwire._core`: the data path as Python sees it. `_core.pyi` has the signatures.
 
 mod adapter;
+mod arguments;
+mod batches;
 mod blocking;
 mod buffers;
 mod connection;
@@ -8,8 +10,12 @@ mod descriptor;
 mod device;
 mod endpoint;
 mod errors;
+mod green;
 mod life;
+mod objects;
 mod operation;
+mod parts;
+mod pointers;
 mod returns;
 mod ring;
 mod selector;
@@ -30,6 +36,7 @@ mod _core {
     #[pymodule_export]
     use super::{
         adapter::Adapter,
+        arguments::{check_limit, check_timeout},
         connection::Connection,
         device::{Device, Route},
         endpoint::Endpoint,
@@ -52,6 +59,8 @@ mod _core {
         crate::life::refuse_subinterpreter(module.py())?;
         crate::errors::load_classes(module.py())?;
         burstwire_core::detect_processor();
+        crate::blocking::prepare(module.py())?;
+        crate::green::prepare(module.py())?;
         crate::shortcuts::install(module.py())
     }
 }
