@@ -90,7 +90,6 @@ class Listener:
         if not (choice := runtime.local.choice()).usable:
             raise ConfigError(f"cannot listen on {runtime.route}: no transport works ({choice.explain()})")
         self._runtime, self._service, self._after_close = runtime, service, after_close
-        self._address = f"{runtime.route}/{service}" if service else str(runtime.route)
         self._backlog = Backlog(runtime.limits.backlog, on_request)
         with runtime.lock:
             runtime.check_open()
@@ -98,6 +97,10 @@ class Listener:
                 raise BindError(errno.EADDRINUSE, f"cannot listen on {self._address}: Address already in use")
             runtime.manager.services[service] = self._backlog
             runtime.on_close.append(self._withdraw)
+
+    @property
+    def _address(self) -> str:
+        return f"{self._runtime.route}/{self._service}" if self._service else str(self._runtime.route)
 
     @property
     def address(self) -> str:

@@ -137,6 +137,7 @@ SPELLINGS = [
     ("retries", "010", 10),
     ("qp_size", "4K", 4096),
     ("gid_index", "-1", -1),
+    ("pkey", "0x8001", 0x8001),
     ("ib_device", " mlx5_0\n", "mlx5_0"),
 ]
 
@@ -159,6 +160,8 @@ def test_spellings(name, text, value):
         ("ib_mtu", "1500"),
         ("ib_port", "256"),
         ("gid_index", "256"),
+        ("pkey", "0x10000"),
+        ("service_level", "16"),
         ("ib_device", "mlx\n5"),
     ],
     ids=lambda text: text[:20],

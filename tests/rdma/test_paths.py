@@ -76,8 +76,12 @@ def test_a_port_crosses_the_wire_and_a_broken_one_is_refused(gid):
 
     port = UdAddress(_core.Route.ib(gid, 0xABCDEF, 7, 0), 2048, 19)
     assert read(port.pack()) == port
+    # The first release sends no flags.
+    assert read(port.pack()[:25]) == port
+    virtual = port._replace(route=port.route.with_grh())
+    assert read(virtual.pack()) == virtual != port
     assert parse(str(port.route)).gid_and_lid == (gid, 7)
-    for broken in (port.pack()[:-1], port._replace(mtu=1500).pack(), port._replace(ack_timer=32).pack()):
+    for broken in (port.pack()[:24], port._replace(mtu=1500).pack(), port._replace(ack_timer=32).pack()):
         with pytest.raises(Malformed):
             read(broken)
 

@@ -107,6 +107,8 @@ def test_a_request_names_both_ends_in_one_way(transaction, lid, gid, destination
     else:
         expected[55], expected[64:96] = 0x0C, destination.packed + gid.packed
     assert _records.request(transaction, lid, gid, destination) == expected
+    expected[54], expected[106:108] = 0x20, b"\x80\x01"
+    assert _records.request(transaction, lid, gid, destination, 0x8001) == expected
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ class Runtime:
         #: Each is called once, when the endpoint closes.
         self.on_close: list[Callable[[], None]] = []
         endpoint_id = int.from_bytes(random_bytes(8))
-        self.core, self.route, transports, offered = _transports.open_all(
+        self.core, self._route, transports, offered = _transports.open_all(
             where, options.transport, options.registry, endpoint_id
         )
         self.limits: Limits = options.registry.limits
@@ -77,6 +77,10 @@ class Runtime:
             self.driver = Driver(self.manager)
             self.driver.start()
             at_exit.register(self)
+
+    @property
+    def route(self) -> _core.Route:
+        return self._route()
 
     def check_open(self) -> None:
         self.core.check()

@@ -1,6 +1,7 @@
 """The transports, and opening those that an endpoint can have. `cm/transport.py` says what each provides."""
 
 import errno
+from collections.abc import Callable
 from typing import NamedTuple
 
 from burstwire import _core, address
@@ -26,8 +27,8 @@ TRY_NEXT_ADDRESS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 class Opened(NamedTuple):
     core: _core.Endpoint
-    #: The endpoint's own address.
-    route: _core.Route
+    #: Gives the endpoint's own address, which on a fabric can change.
+    route: Callable[[], _core.Route]
     transports: list[Transport]
     offered: Choice
 
@@ -60,7 +61,7 @@ def open_all(where: address.Address, wanted: TransportOption, registry: Registry
             device.close()
         if rdma.adapter:
             rdma.adapter.close()
-    route = rdma.fabric.address.route if rdma.fabric and where.is_ib else devices[0].address
+    route = rdma.fabric.own_route if rdma.fabric and where.is_ib else lambda bound=devices[0].address: bound
     if network:
         return Opened(core, route, [Simulated(endpoint_id, limits.mtu)], Choice((Simulated.name,)))
 

@@ -41,7 +41,7 @@ _MISPLACED = {
 _SERVICE_VARIABLE = r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)"
 _SERVICE_SCHEMES = ("tcp://", "udp://", "sctp://")
 # These pick one thing among several, so the nearest valid value would be the wrong thing.
-_SELECTORS = ("ib_port", "gid_index")
+_SELECTORS = ("ib_port", "gid_index", "pkey", "service_level")
 
 
 class Request(NamedTuple):

@@ -104,6 +104,10 @@ TABLE = (
               (OlderName("DAPL_TCLASS"),)),
     Parameter("read_ahead", 0, GIB, TIB, "bytes",
               "Bytes of messages longer than `window` that an endpoint takes in unasked. 0 turns that off."),
+    Parameter("pkey", 0, 0, 0xFFFF, "count",
+              "The partition key, such as `0x8001`. Its top bit is ignored. 0 chooses one."),
+    Parameter("service_level", -1, -1, 15, "count",
+              "The service level, which on RoCE is the VLAN priority. -1 takes the path's, or else 0."),
 )
 # fmt: on
 
@@ -144,6 +148,8 @@ class Limits(NamedTuple):
     tclass: int
     # Later parameters come last and have defaults, so that code which builds the tuple keeps working.
     read_ahead: int = GIB
+    pkey: int = 0
+    service_level: int = -1
 
 
 # A pickle names the class by its module, so this must be the public one, which never moves.

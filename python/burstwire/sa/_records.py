@@ -15,7 +15,7 @@ MAD_SIZE = 256
 SA_CLASS, SA_VERSION = 0x03, 2
 
 _BASE_VERSION, _GET, _GET_RESPONSE, _PATH_RECORD = 1, 0x01, 0x81, 0x0035
-_BY_GIDS, _BY_LIDS = 0x0C, 0x30
+_BY_GIDS, _BY_LIDS, _BY_PKEY = 0x0C, 0x30, 0x2000
 _LAST_UNICAST_LID = 0xBFFF
 _BUSY, _NO_RESOURCES = 0x0001, 0x0100
 _VALUE_BITS = 0x3F  # below a selector of two bits
@@ -139,14 +139,17 @@ def _parse_record(data: bytes) -> PathRecord:
     )
 
 
-def request(transaction: int, lid: int, gid: IPv6Address, destination: Address) -> bytes:
-    """A query for the path from the port with this LID and GID."""
+def request(
+    transaction: int, lid: int, gid: IPv6Address, destination: Address, pkey: int | None = None
+) -> bytes:
+    """A query for the path from the port with this LID and GID, in any partition or in that of `pkey`."""
     if isinstance(destination, int):
         mask, ends = _BY_LIDS, (b"", b"", destination, lid)
     else:
         mask, ends = _BY_GIDS, (destination.packed, gid.packed, 0, 0)
+    mask |= _BY_PKEY if pkey else 0
     header = _HEADER.pack(_BASE_VERSION, SA_CLASS, SA_VERSION, _GET, 0, transaction, _PATH_RECORD, mask)
-    return (header + _RECORD.pack(0, *ends, *[0] * 9)).ljust(MAD_SIZE, b"\0")
+    return (header + _RECORD.pack(0, *ends, 0, 0, 0, pkey or 0, *[0] * 5)).ljust(MAD_SIZE, b"\0")
 
 
 def parse_destination(given: Address | str) -> Address:

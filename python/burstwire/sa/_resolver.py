@@ -43,7 +43,7 @@ class Resolver:
     """Asks for paths from one port: by default the first active one. Threads may share it.
 
     A query is sent up to `1 + retries` times, and each time waits as `Backoff(start_ms, cap_ms)` says.
-    A record is kept for `max_age` seconds.
+    A record is kept for `max_age` seconds. With `pkey`, only paths in that partition are asked for.
     """
 
     def __init__(
@@ -56,11 +56,15 @@ class Resolver:
         retries: int = 6,
         jitter: int | None = None,
         max_age: float = 300.0,
+        pkey: int | None = None,
     ) -> None:
         if device is not None and not (isinstance(device, str) and device.isprintable() and device):
             raise ConfigError(f"device={device!r} is not valid: expected a name such as mlx5_0")
         if port is not None:
             _check_range("port", port, 1, 255)
+        if pkey is not None:
+            _check_range("pkey", pkey, 1, 0xFFFF)
+        self._pkey = pkey
         _check_range("cap_ms", cap_ms, 1, _LONGEST_WAIT_MS)
         _check_range("retries", retries, 0, 1000)
         self._max_age = _seconds("max_age", max_age)
@@ -177,7 +181,7 @@ class Resolver:
             self._by_transaction[transaction] = query
             try:
                 status = self._port.status()
-                mad = _records.request(transaction, status.lid, status.gid, query.destination)
+                mad = _records.request(transaction, status.lid, status.gid, query.destination, self._pkey)
                 self._port.send(status, mad, wait_ms)
                 query.due = time.monotonic() + wait_ms / 1000
                 return

@@ -1,5 +1,6 @@
 //! An RDMA port on its way to an endpoint: first opened, so that it can cap the parameters, and then sized.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use burstwire_core::sys::fork::Local;
@@ -7,6 +8,7 @@ use burstwire_core::sys::lock;
 use burstwire_core::transport::datagram::completion::{QueuePair, QueueSizes};
 use burstwire_core::transport::datagram::device::ud::{self as core, Fabric, Settings, Ud};
 use burstwire_core::transport::rdma::{Mtu, RcOffer, RcTimers};
+use burstwire_verbs::Wanted;
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 
@@ -28,6 +30,7 @@ struct Limits {
     rnr_retry: u8,
     hop_limit: u8,
     tclass: u8,
+    service_level: i8,
 }
 
 /// One end of an RC connection: the queue pair, its first sequence number, its MTU and the reads that it serves.
@@ -60,12 +63,13 @@ enum Stage {
 #[pyclass(frozen, module = "burstwire._core")]
 pub struct Adapter {
     stage: Local<Mutex<Stage>>,
-    /// The device's name, and the numbers of the port and the GID.
+    /// The device's name, the numbers of the port and the GID, and the P_Key.
     #[pyo3(get)]
-    choice: (String, u8, u8),
+    choice: (String, u8, u8, u16),
     /// The most that it allows of each parameter.
     #[pyo3(get)]
     maxima: [(&'static str, u32); 5],
+    new_queue_pair: Arc<AtomicU32>,
 }
 
 fn failure(error: impl ToString) -> PyErr {
@@ -94,13 +98,21 @@ impl Adapter {
         port: Option<u8>,
         gid_index: Option<u8>,
         local_ip: Option<&str>,
+        pkey: Option<u16>,
     ) -> PyResult<Self> {
         let local_ip = local_ip.map(str::parse).transpose()?;
-        let adapter =
-            py.detach(|| core::Adapter::open(device, port, gid_index, local_ip)).map_err(failure)?;
-        let (name, port, gid_index) = adapter.choice();
-        let (choice, maxima) = ((name.into(), port, gid_index), adapter.maxima());
-        Ok(Self { stage: Local::new(Stage::Open(adapter.into()).into()), choice, maxima })
+        let wanted = Wanted { device, port, gid_index, local_ip, pkey };
+        let adapter = py.detach(|| core::Adapter::open(&wanted)).map_err(failure)?;
+        let (name, port, gid_index, pkey) = adapter.choice();
+        let (choice, maxima) = ((name.into(), port, gid_index, pkey), adapter.maxima());
+        let new_queue_pair = adapter.new_queue_pair.clone();
+        Ok(Self { stage: Local::new(Stage::Open(adapter.into()).into()), choice, maxima, new_queue_pair })
+    }
+
+    /// The number of the UD queue pair that has replaced the one from `start`, or 0.
+    #[getter]
+    fn new_queue_pair(&self) -> u32 {
+        self.new_queue_pair.load(Relaxed)
     }
 
     /// Makes the UD queue pair and its pools. Returns its address and its inline limit.
@@ -117,6 +129,7 @@ impl Adapter {
             timers: RcTimers { ack_timer, ack_retry, rnr_timer, rnr_retry },
             hop_limit: limits.hop_limit,
             traffic_class: limits.tclass,
+            service_level: limits.service_level.try_into().ok(),
         };
         let fabric = Fabric::new(*adapter, settings);
         let mut port = py.detach(|| {

@@ -49,7 +49,18 @@ impl Route {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
         };
-        Ok(Self(Address::Ib(IbAddress { gid, lid, queue_pair, service_level })))
+        Ok(Self(Address::Ib(IbAddress { gid, lid, queue_pair, service_level, needs_grh: false })))
+    }
+
+    #[getter]
+    fn needs_grh(&self) -> bool {
+        matches!(self.0, Address::Ib(to) if to.needs_grh)
+    }
+
+    /// The same route, on which InfiniBand packets carry a routing header.
+    fn with_grh(&self) -> Self {
+        let Address::Ib(to) = self.0 else { return *self };
+        Self(Address::Ib(IbAddress { needs_grh: true, ..to }))
     }
 
     #[getter]

@@ -117,7 +117,7 @@ pub fn rdma_survey(
 ) -> Survey {
     py.detach(|| {
         let mut survey = Survey::default();
-        let outcome = fill(&mut survey, &Wanted { device, port, gid_index, local_ip: None });
+        let outcome = fill(&mut survey, &Wanted { device, port, gid_index, ..Wanted::default() });
         Survey { problem: outcome.err().map(|error| error.to_string()), ..survey }
     })
 }

@@ -57,6 +57,8 @@ fn ends_in_ipv4_header(header: &[u8; GRH_LEN]) -> bool {
 pub struct Route {
     pub to: PortAddress,
     pub service_level: u8,
+    /// The peer or the path needs a routing header, even if our own port does not.
+    pub needs_grh: bool,
     pub hop_limit: u8,
     pub traffic_class: u8,
     pub flow_label: u32,
@@ -66,7 +68,15 @@ pub struct Route {
 
 impl Route {
     pub fn new(to: PortAddress) -> Self {
-        Self { to, service_level: 0, hop_limit: 64, traffic_class: 0, flow_label: 0, static_rate: 0 }
+        Self {
+            to,
+            service_level: 0,
+            needs_grh: false,
+            hop_limit: 64,
+            traffic_class: 0,
+            flow_label: 0,
+            static_rate: 0,
+        }
     }
 
     pub(crate) fn attributes(&self, port: &PortInfo, source: &GidEntry) -> Result<ibv_ah_attr> {
@@ -87,10 +97,10 @@ impl Route {
                 "cannot reach {to}: InfiniBand needs a LID from 1 to 49151"
             );
         }
-        let other_subnet = known && to.gid.octets()[..8] != source.gid.octets()[..8];
-        // Without a routing header, a packet cannot name any but a port's first GID as its source.
-        let global = port.grh_required || other_subnet || (known && source.index != 0);
-        ensure!(known || !global, "cannot reach {to}: this port needs the peer's GID");
+        ensure!(known || !port.grh_required, "cannot reach {to}: this port needs the peer's GID");
+        // A header is not sent just in case: an RC queue pair without one drops the packets of a peer with one.
+        let other_subnet = to.gid.octets()[..8] != source.gid.octets()[..8];
+        let global = known && (self.needs_grh || other_subnet || port.needs_grh(source));
         let grh = ibv_global_route {
             dgid: ibv_gid(to.gid.octets()),
             flow_label,
@@ -120,7 +130,7 @@ impl AddressHandle {
     pub fn new(domain: &ProtectionDomain, route: &Route) -> Result<Self> {
         let context = domain.context();
         let calls = context.calls();
-        let mut attributes = route.attributes(context.port(), context.gid())?;
+        let mut attributes = route.attributes(context.port(), &context.gid())?;
         // SAFETY: the domain is live, and stays so until after the handle is dropped.
         let handle = unsafe {
             Handle::new((calls.ibv_create_ah)(domain.raw(), &mut attributes), calls.ibv_destroy_ah)
@@ -201,6 +211,7 @@ mod tests {
             lid: 1,
             sm_lid: 1,
             grh_required,
+            pkey_table_len: 1,
             gids: vec![GidEntry { index, gid: gid.parse().unwrap(), kind, interface: 0 }],
         };
         route.attributes(&port, &port.gids[0])

@@ -150,7 +150,7 @@ impl CompletionQueue {
 
 /// A work queue's share of a completion queue, which it also keeps alive.
 pub(crate) struct Reservation {
-    queue: CompletionQueue,
+    pub queue: CompletionQueue,
     entries: u32,
 }
 

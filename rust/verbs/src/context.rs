@@ -1,12 +1,15 @@
-//! An open device, with the port and GID that everything made from it uses.
+//! An open device, with the port, GID and partition that everything made from it uses.
 
 use std::os::fd::{BorrowedFd, RawFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::error::errno;
 use crate::survey::{DeviceList, OpenDevice};
 use crate::sys::{Functions, ibv_context, ibv_context_ops};
-use crate::{Choice, DeviceLimits, Error, GidEntry, PortAddress, PortInfo, Result, Wanted, select};
+use crate::{
+    Choice, DeviceLimits, Error, ErrorKind, GidEntry, Partition, PortAddress, PortInfo, PortState, Result,
+    Wanted, select,
+};
 
 /// Clones share the device.
 #[derive(Clone)]
@@ -16,7 +19,8 @@ struct Inner {
     device: OpenDevice,
     limits: DeviceLimits,
     port: PortInfo,
-    gid: GidEntry,
+    /// Their values stay, but their places in the port's tables can change.
+    entries: Mutex<(GidEntry, Partition)>,
 }
 
 impl Context {
@@ -29,7 +33,8 @@ impl Context {
         let gid = select(&info, &wanted)?.gid;
         let [mut info] = info;
         let port = info.ports.swap_remove(usize::from(choice.port) - 1);
-        let context = Self(Arc::new(Inner { device, limits: info.limits, port, gid }));
+        let entries = (gid, device.partition(&port, choice.pkey)?).into();
+        let context = Self(Arc::new(Inner { device, limits: info.limits, port, entries }));
         set_nonblocking(context.descriptors()[1])?;
         Ok(context)
     }
@@ -52,13 +57,41 @@ impl Context {
         self.0.device.port(self.0.port.number)
     }
 
-    pub fn gid(&self) -> &GidEntry {
-        &self.0.gid
+    pub fn gid(&self) -> GidEntry {
+        self.entries().0
+    }
+
+    pub fn partition(&self) -> Partition {
+        self.entries().1
+    }
+
+    fn entries(&self) -> MutexGuard<'_, (GidEntry, Partition)> {
+        self.0.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// After an event of the port, finds our GID and partition in its tables again. Fails if the port is not
+    /// active, or has lost either. Address handles and queue pairs that exist keep the old indices.
+    ///
+    /// An address that is removed and added gets another index, since handles keep its old one taken.
+    pub fn refresh(&self) -> Result<()> {
+        let unavailable = |why: String| Error::new(ErrorKind::Unavailable, why);
+        let (port, was) = (self.query_port()?, self.gid());
+        if port.state != PortState::Active {
+            return Err(unavailable(format!("the port is {}", port.state)));
+        }
+        let same = port.gids.iter().filter(|entry| (entry.gid, entry.kind) == (was.gid, was.kind));
+        let gid = same.min_by_key(|entry| entry.interface != was.interface);
+        let Some(&gid) = gid.filter(|_| port.lid == self.0.port.lid) else {
+            return Err(unavailable(format!("the port no longer has the address {}", self.address())));
+        };
+        let partition = self.0.device.partition(&port, Some(self.partition().pkey))?;
+        *self.entries() = (gid, partition);
+        Ok(())
     }
 
     /// What a peer needs, with a queue pair's number, to reach us.
     pub fn address(&self) -> PortAddress {
-        PortAddress { gid: self.0.gid.gid, lid: self.0.port.lid }
+        PortAddress { gid: self.gid().gid, lid: self.0.port.lid }
     }
 
     /// Readable while `next_event` has something to read.

@@ -60,6 +60,8 @@ fn c_type(rust: &str) -> String {
         "c_int" => "int".into(),
         "c_uint" => "unsigned".into(),
         "u8" => "uint8_t".into(),
+        "u16" => "uint16_t".into(),
+        "u64" => "uint64_t".into(),
         "u32" => "uint32_t".into(),
         "usize" => "size_t".into(),
         name => format!("struct {name}"),
@@ -117,6 +119,7 @@ fn the_loaded_symbols_are_those_of_version_1_1() {
     for (name, address) in library.calls.addresses() {
         let version = match name {
             "ibv_create_comp_channel" | "ibv_destroy_comp_channel" => c"IBVERBS_1.0",
+            "ibv_reg_mr_iova2" => c"IBVERBS_1.8",
             "_ibv_query_gid_ex" => c"IBVERBS_1.11",
             _ => c"IBVERBS_1.1",
         };

@@ -7,12 +7,12 @@
 //! ```no_run
 //! use burstwire_verbs::*;
 //!
-//! let context = Context::open(&select(&devices()?, &Wanted::default())?)?;
+//! let context = Context::open(&choose(&Wanted::default())?)?;
 //! let domain = ProtectionDomain::new(&context)?;
 //! let channel = CompletionChannel::new(&context)?;
 //! let sent = CompletionQueue::new(&context, 500, Some(&channel))?;
 //! let received = CompletionQueue::new(&context, 500, Some(&channel))?;
-//! let config = UdConfig { send_depth: 500, recv_depth: 500, max_inline: 128, qkey: 7, pkey_index: 0 };
+//! let config = UdConfig { send_depth: 500, recv_depth: 500, max_inline: 128, qkey: 7 };
 //! let pair = UdQueuePair::new(&domain, &sent, &received, &config)?;
 //! println!("queue pair {} at {}", pair.number(), context.address());
 //! # Ok::<(), Error>(())
@@ -29,6 +29,7 @@ mod events;
 mod headers;
 mod library;
 mod memory;
+mod partition;
 mod queue_pair;
 mod rc;
 mod select;
@@ -42,8 +43,11 @@ pub use context::Context;
 pub use error::{Error, ErrorKind, PostError, Result};
 pub use events::{Event, Pending, Wakeup};
 pub use library::{ForkProtection, fork_protection};
-pub use memory::{Access, Buffer, MemoryRegion, ProtectionDomain, RemoteBuffer, memlock_limit};
+pub use memory::{Access, Buffer, MemoryRegion, ProtectionDomain, RemoteBuffer, memlock_limit, page_size};
+pub use partition::Partition;
 pub use rc::{RcConfig, RcOffer, RcQueuePair, RcTimers};
 pub use select::{Choice, Wanted, select};
-pub use survey::{DeviceInfo, DeviceLimits, GidEntry, GidKind, LinkLayer, Mtu, PortInfo, PortState, devices};
+pub use survey::{
+    DeviceInfo, DeviceLimits, GidEntry, GidKind, LinkLayer, Mtu, PortInfo, PortState, choose, devices,
+};
 pub use ud::{Datagram, Destination, SendRequest, UdConfig, UdLimits, UdQueuePair};

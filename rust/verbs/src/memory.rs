@@ -79,10 +79,14 @@ impl ProtectionDomain {
             Access::LocalWrite => IBV_ACCESS_LOCAL_WRITE,
             Access::RemoteRead => IBV_ACCESS_REMOTE_READ,
         };
+        // Nothing reads this memory before its completion, so the order of the device's writes does not matter,
+        // and AMD's processors are slow to keep it. The library drops the flag where it is not offered.
+        let flags = flags | IBV_ACCESS_RELAXED_ORDERING;
+        let address = start.expose_provenance() as u64;
         // SAFETY: the domain outlives the handle, and the caller vouches for the memory.
         let handle = unsafe {
             Handle::new(
-                (calls.ibv_reg_mr)(self.raw(), start.cast_mut().cast(), len, flags),
+                (calls.ibv_reg_mr_iova2)(self.raw(), start.cast_mut().cast(), len, address, flags),
                 calls.ibv_dereg_mr,
             )
         }
@@ -91,7 +95,6 @@ impl ProtectionDomain {
         })?;
         // SAFETY: the region is live.
         let ibv_mr { lkey, rkey, .. } = unsafe { *handle.get() };
-        let address = start.expose_provenance() as u64;
         Ok(MemoryRegion { handle, _domain: self.clone(), address, len, lkey, rkey })
     }
 
@@ -170,9 +173,14 @@ fn explain(action: impl Display, code: i32, needed: Option<u64>, pinned: u64, li
     }
 }
 
-fn page_span(start: *const u8, len: usize) -> u64 {
+/// Memory is pinned, and left out of a forked child, in whole pages of this size.
+pub fn page_size() -> usize {
     // SAFETY: the call touches no memory.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+fn page_span(start: *const u8, len: usize) -> u64 {
+    let page = page_size();
     (start.addr() % page).saturating_add(len).div_ceil(page).saturating_mul(page) as u64
 }
 

@@ -17,9 +17,11 @@ type Post<R> = unsafe extern "C" fn(*mut ibv_qp, *mut R, *mut *mut R) -> c_int;
 
 pub(crate) struct QueuePair {
     handle: Handle<ibv_qp>,
-    _reservations: [Reservation; 2],
+    reservations: [Reservation; 2],
     pub domain: ProtectionDomain,
     pub number: u32,
+    /// The type and the sizes that the device accepted.
+    asked: (c_uint, ibv_qp_cap),
     /// What the device granted, which may be more than was asked.
     pub granted: ibv_qp_cap,
     pub post_send: Post<ibv_send_wr>,
@@ -32,10 +34,10 @@ impl QueuePair {
         qp_type: c_uint,
         (send_queue, send_depth): (&CompletionQueue, u32),
         (recv_queue, recv_depth): (&CompletionQueue, u32),
-        mut max_inline: u32,
+        max_inline: u32,
     ) -> Result<Self> {
         let context = domain.context();
-        let (calls, name, most) = (context.calls(), context.name(), context.limits().max_qp_wr);
+        let (name, most) = (context.name(), context.limits().max_qp_wr);
         for depth in [send_depth, recv_depth] {
             ensure!(
                 (1..=most).contains(&depth),
@@ -44,36 +46,65 @@ impl QueuePair {
         }
         // Nothing is ever posted to an RC receive queue, but not every provider makes an empty one.
         let receives = if qp_type == IBV_QPT_RC { 0 } else { recv_depth };
-        let _reservations =
-            [send_queue.reserve(context, send_depth)?, recv_queue.reserve(context, receives)?];
+        let reservations = [send_queue.reserve(context, send_depth)?, recv_queue.reserve(context, receives)?];
         let (post_send, post_recv) = context.operation(|ops| ops.post_send.zip(ops.post_recv))?;
-        loop {
-            let cap = ibv_qp_cap {
-                max_send_wr: send_depth,
-                max_recv_wr: recv_depth,
-                max_send_sge: 1,
-                max_recv_sge: 1,
-                max_inline_data: max_inline,
-            };
-            let (send_cq, recv_cq) = (send_queue.raw(), recv_queue.raw());
-            let mut attr = ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..Default::default() };
-            // SAFETY: the domain and the queues are live, and stay so until after the handle is dropped.
-            match unsafe { Handle::new((calls.ibv_create_qp)(domain.raw(), &mut attr), calls.ibv_destroy_qp) }
-            {
-                Ok(handle) => {
-                    // SAFETY: the queue pair is live.
-                    let number = unsafe { (*handle.get()).qp_num };
-                    let (domain, granted) = (domain.clone(), attr.cap);
-                    return Ok(Self { handle, _reservations, domain, number, granted, post_send, post_recv });
-                }
-                // No query gives the inline limit: a device just refuses more.
-                Err(libc::EINVAL | libc::ENOMEM) if max_inline > 0 => max_inline /= 2,
-                Err(code) => {
-                    let action = format_args!("make a queue pair for {send_depth} sends on {name}");
-                    return Err(pin_error(action, code, None));
-                }
+        let asked = ibv_qp_cap {
+            max_send_wr: send_depth,
+            max_recv_wr: recv_depth,
+            max_send_sge: 1,
+            max_recv_sge: 1,
+            max_inline_data: max_inline,
+        };
+        let mut asked = (qp_type, asked);
+        let (handle, number, granted) = loop {
+            match Self::create(domain, &reservations, asked) {
+                // No query gives the inline limit. A provider just refuses more, each with an `errno` of its own.
+                Err(_) if asked.1.max_inline_data > 0 => asked.1.max_inline_data /= 2,
+                made => break made?,
             }
-        }
+        };
+        Ok(Self {
+            handle,
+            reservations,
+            domain: domain.clone(),
+            number,
+            asked,
+            granted,
+            post_send,
+            post_recv,
+        })
+    }
+
+    /// Returns the queue pair, its number, and what the device granted.
+    fn create(
+        domain: &ProtectionDomain,
+        queues: &[Reservation; 2],
+        (qp_type, cap): (c_uint, ibv_qp_cap),
+    ) -> Result<(Handle<ibv_qp>, u32, ibv_qp_cap)> {
+        let (calls, name) = (domain.context().calls(), domain.context().name());
+        let (send_cq, recv_cq) = (queues[0].queue.raw(), queues[1].queue.raw());
+        let mut attr = ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..Default::default() };
+        // SAFETY: `errno` is this thread's own. Broadcom's provider refuses sizes without setting it.
+        unsafe { *libc::__errno_location() = libc::EINVAL };
+        // SAFETY: the domain and the queues are live, and stay so until after the handle is dropped.
+        let handle =
+            unsafe { Handle::new((calls.ibv_create_qp)(domain.raw(), &mut attr), calls.ibv_destroy_qp) }
+                .map_err(|code| {
+                    pin_error(
+                        format_args!("make a queue pair for {} sends on {name}", cap.max_send_wr),
+                        code,
+                        None,
+                    )
+                })?;
+        // SAFETY: the queue pair is live.
+        let number = unsafe { (*handle.get()).qp_num };
+        Ok((handle, number, attr.cap))
+    }
+
+    /// Swaps the device's queue pair for a new one of the same size, on the same completion queues.
+    pub fn replace(&mut self) -> Result<()> {
+        (self.handle, self.number, _) = Self::create(&self.domain, &self.reservations, self.asked)?;
+        Ok(())
     }
 
     /// `mask` names the fields of `attr` that count, apart from the state.

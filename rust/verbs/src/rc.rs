@@ -1,7 +1,5 @@
 //! The reliable connected queue pair, for RDMA reads. A peer can read through it, and never write.
 
-use std::ffi::c_uint;
-
 use crate::error::ensure;
 use crate::queue_pair::{MAX_24_BITS, QueuePair};
 use crate::sys::*;
@@ -13,7 +11,6 @@ pub struct RcConfig {
     pub depth: u32,
     /// Lowered to the port's active MTU.
     pub mtu: Mtu,
-    pub pkey_index: u16,
 }
 
 /// What each end tells the other, along with its port's address.
@@ -58,9 +55,9 @@ impl RcQueuePair {
         let context = domain.context();
         let pair = QueuePair::new(domain, IBV_QPT_RC, (queue, config.depth), (queue, 1), 0)?;
         let attr = ibv_qp_attr {
-            pkey_index: config.pkey_index,
+            pkey_index: context.partition().index,
             port_num: context.port().number,
-            qp_access_flags: IBV_ACCESS_REMOTE_READ as c_uint,
+            qp_access_flags: IBV_ACCESS_REMOTE_READ,
             ..Default::default()
         };
         pair.move_to(
@@ -108,7 +105,7 @@ impl RcQueuePair {
 
         let mtu = self.offer.mtu.min(peer.mtu);
         let attr = ibv_qp_attr {
-            ah_attr: route.attributes(context.port(), context.gid())?,
+            ah_attr: route.attributes(context.port(), &context.gid())?,
             path_mtu: mtu.0,
             dest_qp_num: peer.queue_pair,
             rq_psn: peer.psn,

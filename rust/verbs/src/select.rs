@@ -15,6 +15,8 @@ pub struct Wanted {
     pub gid_index: Option<u8>,
     /// A preference only: the GID with this address, or else one of its family.
     pub local_ip: Option<IpAddr>,
+    /// It plays no part in the choice of port: `Context::open` looks for it there.
+    pub pkey: Option<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +24,19 @@ pub struct Choice {
     pub device: String,
     pub port: u8,
     pub gid: GidEntry,
+    pub pkey: Option<u16>,
+}
+
+impl Wanted {
+    pub(crate) fn allows(&self, device: &str) -> bool {
+        self.device.as_ref().is_none_or(|name| name == device)
+    }
+
+    /// Whether no port of another device could be better.
+    pub(crate) fn is_satisfied_by(&self, choice: &Choice) -> bool {
+        let has_address = self.local_ip.is_some_and(|ip| !ip.is_unspecified());
+        rank(&choice.gid, self) <= if has_address { Rank::LocalIp } else { Rank::InfiniBand }
+    }
 }
 
 /// Best first.
@@ -38,9 +53,7 @@ enum Rank {
 pub fn select(devices: &[DeviceInfo], wanted: &Wanted) -> Result<Choice> {
     let mut candidates = Vec::new();
     let mut reasons = Vec::new();
-    for device in
-        devices.iter().filter(|device| wanted.device.as_ref().is_none_or(|name| *name == device.name))
-    {
+    for device in devices.iter().filter(|device| wanted.allows(&device.name)) {
         let name = &device.name;
         if let Some(problem) = &device.problem {
             reasons.push(problem.to_string());
@@ -54,7 +67,12 @@ pub fn select(devices: &[DeviceInfo], wanted: &Wanted) -> Result<Choice> {
         }
         for port in ports {
             match best_gid(port, wanted) {
-                Ok(gid) => candidates.push(Choice { device: name.clone(), port: port.number, gid }),
+                Ok(gid) => candidates.push(Choice {
+                    device: name.clone(),
+                    port: port.number,
+                    gid,
+                    pkey: wanted.pkey,
+                }),
                 Err(reason) => reasons.push(format!("{name} port {} {reason}", port.number)),
             }
         }
@@ -153,6 +171,7 @@ mod tests {
             lid: native.into(),
             sm_lid: native.into(),
             grh_required: !native,
+            pkey_table_len: 1,
             gids: table.iter().map(entry).collect(),
         }
     }
@@ -272,7 +291,7 @@ mod tests {
             (Some("roce0"), None, Some(2), "roce0 port 1 has no GID at index 2 (it has: 0 = RoCE v1"),
         ];
         for (name, port, gid_index, expected) in cases {
-            let wanted = Wanted { device: name.map(Into::into), port, gid_index, local_ip: None };
+            let wanted = Wanted { device: name.map(Into::into), port, gid_index, ..Default::default() };
             let message = refusal(&[native(), usual()], &wanted);
             assert!(message.contains(expected), "{message}");
         }

@@ -2,12 +2,14 @@
 
 use std::ffi::{CStr, c_int, c_uint};
 use std::fmt;
+use std::fs::File;
 use std::net::Ipv6Addr;
+use std::path::Path;
 
 use crate::error::{check, errno};
 use crate::library::{Handle, library};
 use crate::sys::*;
-use crate::{Error, ErrorKind, Result};
+use crate::{Choice, Error, ErrorKind, Partition, Result, Wanted, select};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DeviceInfo {
@@ -51,8 +53,16 @@ pub struct PortInfo {
     pub sm_lid: u16,
     /// Even packets within the subnet need a routing header.
     pub grh_required: bool,
+    pub pkey_table_len: u16,
     /// The entries in use, by rising index.
     pub gids: Vec<GidEntry>,
+}
+
+impl PortInfo {
+    /// Whether packets to and from this GID need a routing header. Without one they can only name the first.
+    pub fn needs_grh(&self, gid: &GidEntry) -> bool {
+        self.grh_required || gid.index != 0
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,15 +118,20 @@ impl fmt::Debug for Mtu {
 /// Every device, by name, with those that cannot be used.
 pub fn devices() -> Result<Vec<DeviceInfo>> {
     let list = DeviceList::get()?;
-    let describe = |name: &String| {
-        let found = list.open(name).and_then(|device| device.describe());
-        found.unwrap_or_else(|error| DeviceInfo {
-            name: name.clone(),
-            problem: Some(error),
-            ..Default::default()
-        })
-    };
-    Ok(list.entries.iter().map(|(name, _)| describe(name)).collect())
+    Ok(list.entries.iter().map(|(name, _)| list.describe(name)).collect())
+}
+
+/// What `select` makes of `devices`, but only the devices that could change the result are opened.
+pub fn choose(wanted: &Wanted) -> Result<Choice> {
+    let (list, mut found) = (DeviceList::get()?, Vec::new());
+    for (name, _) in &list.entries {
+        let unopened = || DeviceInfo { name: name.clone(), ..Default::default() };
+        found.push(if wanted.allows(name) { list.describe(name) } else { unopened() });
+        if select(&found, wanted).is_ok_and(|choice| wanted.is_satisfied_by(&choice)) {
+            break;
+        }
+    }
+    select(&found, wanted)
 }
 
 pub(crate) struct DeviceList {
@@ -150,18 +165,34 @@ impl DeviceList {
         Ok(Self { calls, array, entries })
     }
 
+    fn describe(&self, name: &str) -> DeviceInfo {
+        let found = self.open(name).and_then(|device| device.describe());
+        found.unwrap_or_else(|error| DeviceInfo {
+            name: name.into(),
+            problem: Some(error),
+            ..Default::default()
+        })
+    }
+
     pub fn open(&self, name: &str) -> Result<OpenDevice> {
         let unavailable = |why| Error::new(ErrorKind::Unavailable, format_args!("{name} {why}"));
         let found = self.entries.iter().find(|entry| entry.0 == name);
         let &(_, device) = found.ok_or_else(|| unavailable("is not an RDMA device of this host"))?;
         // SAFETY: the list keeps its devices alive.
-        if unsafe { (*device).transport_type } != IBV_TRANSPORT_IB {
+        let ibv_device { transport_type, dev_name, .. } = unsafe { *device };
+        if transport_type != IBV_TRANSPORT_IB {
             return Err(unavailable("is neither InfiniBand nor RoCE"));
         }
+        let refused = |code| Error::os(format_args!("open {name} under /dev/infiniband"), code);
+        // A container lists all of the host's devices, and has the nodes of its own alone. For each of the
+        // others libibverbs would wait 5 s, in case udev is about to make the node.
+        let node = CStr::from_bytes_until_nul(&dev_name).unwrap_or_default().to_string_lossy();
+        let opened = File::options().read(true).write(true).open(Path::new("/dev/infiniband").join(&*node));
+        opened.map_err(|error| refused(error.raw_os_error().unwrap_or(libc::EIO)))?;
         let calls = self.calls;
         // SAFETY: as above. An open device outlives the list.
         let handle = unsafe { Handle::new((calls.ibv_open_device)(device), calls.ibv_close_device) }
-            .map_err(|code| Error::os(format_args!("open {name} under /dev/infiniband"), code))?;
+            .map_err(refused)?;
         Ok(OpenDevice { handle, calls, name: name.into() })
     }
 }
@@ -231,7 +262,20 @@ impl OpenDevice {
             lid: if ethernet { 0 } else { attr.lid },
             sm_lid: if ethernet { 0 } else { attr.sm_lid },
             grh_required: ethernet || attr.flags & IBV_QPF_GRH_REQUIRED != 0,
+            pkey_table_len: attr.pkey_tbl_len,
             gids: indices.filter_map(|index| self.gid(number, index)).collect(),
+        })
+    }
+
+    pub fn partition(&self, port: &PortInfo, wanted: Option<u16>) -> Result<Partition> {
+        let table = (0..port.pkey_table_len).map(|index| {
+            let mut pkey = 0;
+            // SAFETY: the device is open, and `pkey` can be written. A failure leaves it 0, an empty entry.
+            unsafe { (self.calls.ibv_query_pkey)(self.handle.get(), port.number, index.into(), &mut pkey) };
+            u16::from_be(pkey)
+        });
+        Partition::choose(table, wanted).map_err(|reason| {
+            Error::new(ErrorKind::Unavailable, format_args!("{} port {} {reason}", self.name, port.number))
         })
     }
 

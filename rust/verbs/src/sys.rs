@@ -113,7 +113,7 @@ pub struct UdTarget {
 
 structs! {
     ibv_device <= {
-        _ops: [usize; 2], node_type: c_int, transport_type: c_int,
+        _ops: [usize; 2], node_type: c_int, transport_type: c_int, name: [u8; 64], dev_name: [u8; 64],
     }
     // The header's inline functions call the provider through this table; the library does not export them.
     ibv_context_ops == {
@@ -203,7 +203,6 @@ structs! {
 constants! {
     c_int {
         IBV_TRANSPORT_IB = 0,
-        IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_READ = 4,
         IBV_QP_STATE = 1, IBV_QP_ACCESS_FLAGS = 1 << 3, IBV_QP_PKEY_INDEX = 1 << 4, IBV_QP_PORT = 1 << 5,
         IBV_QP_QKEY = 1 << 6, IBV_QP_AV = 1 << 7, IBV_QP_PATH_MTU = 1 << 8, IBV_QP_TIMEOUT = 1 << 9,
         IBV_QP_RETRY_CNT = 1 << 10, IBV_QP_RNR_RETRY = 1 << 11, IBV_QP_RQ_PSN = 1 << 12,
@@ -211,6 +210,7 @@ constants! {
         IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17, IBV_QP_DEST_QPN = 1 << 20,
     }
     c_uint {
+        IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_READ = 4, IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_FORK_ENABLED = 1, IBV_FORK_UNNEEDED = 2,
         IBV_PORT_INIT = 2, IBV_PORT_ARMED = 3, IBV_PORT_ACTIVE = 4, IBV_PORT_ACTIVE_DEFER = 5,
         IBV_MTU_256 = 1, IBV_MTU_4096 = 5,
@@ -242,11 +242,12 @@ functions! {
     fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
     fn ibv_query_port(*mut ibv_context, u8, *mut _compat_ibv_port_attr) -> c_int;
     fn _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+    fn ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
     fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
     fn ibv_ack_async_event(*mut ibv_async_event);
     fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
     fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
-    fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
+    fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
     fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
     fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
     fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;

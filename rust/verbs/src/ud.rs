@@ -16,7 +16,6 @@ pub struct UdConfig {
     pub max_inline: u32,
     /// Datagrams with any other Q_Key are dropped.
     pub qkey: u32,
-    pub pkey_index: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +62,7 @@ pub struct UdQueuePair {
     pair: QueuePair,
     limits: UdLimits,
     link_layer: LinkLayer,
-    keys: (u32, u16),
+    qkey: u32,
     sends: Vec<(ibv_send_wr, ibv_sge)>,
     receives: Vec<(ibv_recv_wr, ibv_sge)>,
     /// The address handle of each recent send, in a ring with room for a full send queue and a full batch.
@@ -87,7 +86,7 @@ impl UdQueuePair {
         received: &CompletionQueue,
         config: &UdConfig,
     ) -> Result<Self> {
-        let UdConfig { send_depth, recv_depth, max_inline, qkey, pkey_index } = *config;
+        let UdConfig { send_depth, recv_depth, max_inline, qkey } = *config;
         ensure!(qkey < 1 << 31, "the Q_Key {qkey:#x} has its top bit set, which needs privilege");
         let port = domain.context().port();
         let mtu = port.active_mtu.bytes();
@@ -99,7 +98,7 @@ impl UdQueuePair {
             max_inline.min(mtu),
         )?;
 
-        Self::start(&pair, qkey, pkey_index)?;
+        Self::start(&pair, qkey)?;
 
         let max_inline = pair.granted.max_inline_data.min(mtu);
         let recv_len = GRH_LEN as u32 + port.max_mtu.bytes().max(mtu);
@@ -108,7 +107,7 @@ impl UdQueuePair {
             pair,
             limits: UdLimits { send_depth, recv_depth, max_inline, mtu, recv_len },
             link_layer: port.link_layer,
-            keys: (qkey, pkey_index),
+            qkey,
             sends: Vec::new(),
             receives: Vec::new(),
             handles: vec![None; slots.next_power_of_two()].into(),
@@ -116,23 +115,33 @@ impl UdQueuePair {
         })
     }
 
-    fn start(pair: &QueuePair, qkey: u32, pkey_index: u16) -> Result<()> {
-        let port_num = pair.domain.context().port().number;
+    fn start(pair: &QueuePair, qkey: u32) -> Result<()> {
+        let context = pair.domain.context();
+        let (port_num, pkey_index) = (context.port().number, context.partition().index);
         let attr = ibv_qp_attr { qkey, pkey_index, port_num, ..Default::default() };
         pair.move_to(IBV_QPS_INIT, attr, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, "join the port")?;
         pair.move_to(IBV_QPS_RTR, attr, 0, "start receiving")?;
         pair.move_to(IBV_QPS_RTS, attr, IBV_QP_SQ_PSN, "start sending")
     }
 
-    /// Brings the queue pair back from an error, under the same number. It forgets every request, staged
-    /// or posted. Some providers leave old completions in the queues, for the caller to discard.
+    /// Brings the queue pair back from an error. It forgets every request, staged or posted. Some providers
+    /// leave old completions in the queues, for the caller to discard.
+    ///
+    /// The number stays if the device can reset a queue pair. Intel's irdma cannot, so there it changes.
     pub fn restart(&mut self) -> Result<()> {
         self.sends.clear();
         self.receives.clear();
-        self.pair.set_error()?;
-        self.pair.move_to(IBV_QPS_RESET, ibv_qp_attr::default(), 0, "reset the work queues")?;
+        let reset = || {
+            self.pair.set_error()?;
+            self.pair.move_to(IBV_QPS_RESET, ibv_qp_attr::default(), 0, "reset the work queues")?;
+            Self::start(&self.pair, self.qkey)
+        };
+        if reset().is_err() {
+            self.pair.replace()?;
+            Self::start(&self.pair, self.qkey)?;
+        }
         self.handles.fill(None);
-        Self::start(&self.pair, self.keys.0, self.keys.1)
+        Ok(())
     }
 
     pub fn number(&self) -> u32 {

@@ -122,8 +122,7 @@ mod alone {
         let memory = Memory::new(&domain, vec![0; 100], Access::LocalWrite).unwrap();
         let handle = AddressHandle::new(&domain, &Route::new(context.address())).unwrap();
         let ud = UdQueuePair::new(&domain, &queue, &queue, &Node::CONFIG).unwrap();
-        let rc =
-            RcQueuePair::new(&domain, &queue, &RcConfig { depth: 1, mtu: Mtu::MAX, pkey_index: 0 }).unwrap();
+        let rc = RcQueuePair::new(&domain, &queue, &RcConfig { depth: 1, mtu: Mtu::MAX }).unwrap();
         let during = census();
         assert_ne!(during, before);
         drop((channel, domain, queue));

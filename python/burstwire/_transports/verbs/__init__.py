@@ -1,7 +1,7 @@
 """InfiniBand and RoCE: one UD queue pair for each endpoint, and RC queue pairs for long messages."""
 
 from burstwire import _core, mtu
-from burstwire._transports.verbs.fabric import Fabric, UdAddress
+from burstwire._transports.verbs.fabric import Fabric, UdAddress, has_flags
 from burstwire._transports.verbs.lanes import Lanes
 from burstwire.cm.messages import Field, Message
 from burstwire.cm.session import Session
@@ -63,6 +63,9 @@ class Verbs(Carrier):
         has_fallback = session.pending.choice.usable[-1] != self.name
         if dialled := self._peers.get(session.id):
             self._peers[session.id] = dialled._replace(mtu=min(peer.mtu, dialled.mtu))
+            if not has_flags(reply):
+                # This listener goes by its own port alone, and the two RC queue pairs must agree.
+                session.route = dialled.route
         elif has_fallback and (why := self.fabric.recent_failure(peer.route, now)):
             raise Unusable(why)
         else:
@@ -83,7 +86,9 @@ class Verbs(Carrier):
         self._peers[session.id] = peer
         self._unresolved.remove(session.id)
         if session.route.is_ib:
-            session.route, session.pending.routes = peer.route, [peer.route]
+            # An address does not say whether its port needs a routing header, and every port takes one.
+            session.route = peer.route.with_grh() if peer.route.socket_address[2] else peer.route
+            session.pending.routes = [session.route]
             session.pending.message.fields.update(self.fabric.field(peer))
         return True
 

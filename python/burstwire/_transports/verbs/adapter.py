@@ -68,8 +68,10 @@ def _start(registry: Registry, local_ip: str | None, *, exposed: bool) -> tuple[
     """Opens the port, lets it cap the parameters, and only then sizes its queues. Raises `OSError`."""
     limits = registry.limits
     gid_index = None if limits.gid_index < 0 else limits.gid_index
-    adapter = _core.Adapter(limits.ib_device or None, limits.ib_port or None, gid_index, local_ip)
-    device, number, gid_index = adapter.choice
+    adapter = _core.Adapter(
+        limits.ib_device or None, limits.ib_port or None, gid_index, local_ip, limits.pkey or None
+    )
+    device, number, gid_index, pkey = adapter.choice
     by = f"{device} port {number}"
     try:
         for name, maximum in adapter.maxima:
@@ -79,8 +81,8 @@ def _start(registry: Registry, local_ip: str | None, *, exposed: bool) -> tuple[
     except ConfigError as error:
         adapter.close()
         raise OSError(str(error)) from None
-    for name, chosen in ("ib_device", device), ("ib_port", number), ("gid_index", gid_index):
+    for name, chosen in ("ib_device", device), ("ib_port", number), ("gid_index", gid_index), ("pkey", pkey):
         if registry.get_param(name) != chosen:
             registry.set_param(name, chosen)
     size = mtu.round_down(min(limits.mtu, registry.limits.ib_mtu))
-    return adapter, Fabric(UdAddress(route, size), device, number, exposed=exposed)
+    return adapter, Fabric(UdAddress(route, size), device, number, exposed=exposed, adapter=adapter)

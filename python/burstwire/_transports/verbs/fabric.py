@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 _ADDRESS = struct.Struct("<16sHIHB")
+#: On InfiniBand a byte of flags follows the address. The first release neither sends nor reads it.
+_NEEDS_GRH = 0x01
 #: A failed probe or a silent administrator is not waited for again within this many seconds.
 _MEMORY = 30.0
 _MAX_FAILURES = 4096
@@ -31,7 +33,8 @@ class UdAddress(NamedTuple):
     def pack(self) -> bytes:
         gid, queue_pair, lid = self.route.socket_address
         packed = socket.inet_pton(socket.AF_INET6, gid if ":" in gid else f"::ffff:{gid}")
-        return _ADDRESS.pack(packed, lid, queue_pair, self.mtu, self.ack_timer)
+        flags = bytes([_NEEDS_GRH if self.route.needs_grh else 0]) if lid else b""
+        return _ADDRESS.pack(packed, lid, queue_pair, self.mtu, self.ack_timer) + flags
 
     @classmethod
     def of(cls, message: Message) -> "UdAddress":
@@ -41,25 +44,46 @@ class UdAddress(NamedTuple):
         if size not in mtu.IB_MTUS or queue_pair >> 24 or ack_timer > 31:
             raise Malformed("the fabric address is out of range")
         route = _core.Route.ib(socket.inet_ntop(socket.AF_INET6, gid), queue_pair, lid, 0)
-        return cls(route, size, ack_timer)
+        needs_grh = lid and has_flags(message) and value[_ADDRESS.size] & _NEEDS_GRH
+        return cls(route.with_grh() if needs_grh else route, size, ack_timer)
+
+
+def has_flags(message: Message) -> bool:
+    """Whether the sender tells of its need for a routing header. If so, it also answers one with one."""
+    return len(message.get(Field.FABRIC)) > _ADDRESS.size
 
 
 class Fabric:
     """Only the manager's thread calls, and nothing here waits."""
 
-    def __init__(self, address: UdAddress, device: str, number: int, *, exposed: bool) -> None:
+    def __init__(
+        self,
+        address: UdAddress,
+        device: str,
+        number: int,
+        *,
+        exposed: bool,
+        adapter: _core.Adapter | None = None,
+    ) -> None:
         self.address = address
         #: Whether a handshake may start on the fabric.
         self.exposed = exposed
-        self._device, self._number = device, number
+        self._device, self._number, self._adapter = device, number, adapter
         self._gid, _, self._lid = address.route.socket_address
         self._resolver: Resolver | None = None
         self._silent_until = 0.0
         self._failures: dict[tuple[str, int], tuple[float, str]] = {}
 
+    def own_route(self) -> _core.Route:
+        """Any thread may call. The number changes when a device that cannot reset a queue pair replaces it."""
+        if not self._adapter or not (queue_pair := self._adapter.new_queue_pair):
+            return self.address.route
+        route = _core.Route.ib(self._gid, queue_pair, self._lid, 0)
+        return route.with_grh() if self.address.route.needs_grh else route
+
     def field(self, peer: UdAddress | None) -> dict[int, bytes]:
         """Our own address, with what we know of the path to `peer`."""
-        return {Field.FABRIC: (peer._replace(route=self.address.route) if peer else self.address).pack()}
+        return {Field.FABRIC: (peer or self.address)._replace(route=self.own_route()).pack()}
 
     def narrow(self, peer: UdAddress) -> UdAddress:
         return peer._replace(mtu=mtu.negotiate(self.address.mtu, peer.mtu))
@@ -104,6 +128,9 @@ class Fabric:
             record = None
         if record:
             route = _core.Route.ib(gid, queue_pair, record.dlid, record.service_level)
+            # A hop limit above 1 says that the path crosses a router.
+            if peer.route.needs_grh or record.hop_limit > 1:
+                route = route.with_grh()
             return UdAddress(route, mtu.negotiate(peer.mtu, record.mtu), min(record.packet_lifetime + 1, 31))
         if not lid:
             raise Unreachable(f"no subnet administrator gives the LID of {gid}; write ib://LID@[GID]:QPN")
@@ -114,15 +141,16 @@ class Fabric:
 
         if now < self._silent_until:
             return None
+        pkey = self._adapter.choice[3] if self._adapter else None
         try:
-            self._resolver = self._resolver or sa.Resolver(self._device, self._number, **_QUERY)
+            self._resolver = self._resolver or sa.Resolver(self._device, self._number, pkey=pkey, **_QUERY)
         except Unreachable as error:
             self._do_without(error, now)
             self._silent_until = float("inf")
         return self._resolver
 
     def _do_without(self, error: Unreachable, now: float) -> None:
-        _log.warning("%s; using the port's own MTU, and service level 0", error)
+        _log.warning("%s; using the port's own MTU, and `service_level` or else level 0", error)
         self._silent_until = now + _MEMORY
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 const SLOT: usize = 8192;
 
 pub fn open(wanted: &Wanted) -> Context {
-    Context::open(&select(&devices().unwrap(), wanted).unwrap()).unwrap()
+    Context::open(&choose(wanted).unwrap()).unwrap()
 }
 
 /// Bytes that differ by seed, and do not repeat at any power of two.
@@ -97,7 +97,7 @@ pub struct Node {
 
 impl Node {
     pub const CONFIG: UdConfig =
-        UdConfig { send_depth: DEPTH, recv_depth: DEPTH, max_inline: 64, qkey: QKEY, pkey_index: 0 };
+        UdConfig { send_depth: DEPTH, recv_depth: DEPTH, max_inline: 64, qkey: QKEY };
 
     pub fn new(wanted: &Wanted) -> Self {
         let context = open(wanted);
@@ -181,7 +181,7 @@ impl Reader {
     pub fn new(mtu: Mtu) -> Self {
         let domain = ProtectionDomain::new(&open(&Wanted::default())).unwrap();
         let queue = CompletionQueue::new(domain.context(), DEPTH, None).unwrap();
-        let pair = RcQueuePair::new(&domain, &queue, &RcConfig { depth: DEPTH, mtu, pkey_index: 0 }).unwrap();
+        let pair = RcQueuePair::new(&domain, &queue, &RcConfig { depth: DEPTH, mtu }).unwrap();
         Self { pair, domain, queue }
     }
 

@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use burstwire_verbs::{
-    Access, Buffer, CompletionQueue, MemoryRegion, Mtu, ProtectionDomain, RcConfig, RcOffer, RcQueuePair,
-    RcTimers, RemoteBuffer,
+    Access, Buffer, CompletionQueue, Mtu, ProtectionDomain, RcConfig, RcOffer, RcQueuePair, RcTimers,
+    RemoteBuffer,
 };
 
+use super::pinned::Pinned;
 use crate::record::LEAST_OFFER;
 use crate::sys::lock;
 use crate::transport::datagram::device::IbAddress;
@@ -53,8 +54,7 @@ impl Lane {
         let make = || {
             let domain = ProtectionDomain::new(&adapter.context)?;
             let queue = CompletionQueue::new(&adapter.context, DEPTH as u32, Some(&adapter.channel))?;
-            let pair =
-                RcQueuePair::new(&domain, &queue, &RcConfig { depth: DEPTH as u32, mtu, pkey_index: 0 })?;
+            let pair = RcQueuePair::new(&domain, &queue, &RcConfig { depth: DEPTH as u32, mtu })?;
             Ok(Self {
                 ours: pair.offer(),
                 pair: Some(pair).into(),
@@ -85,20 +85,15 @@ impl Lane {
         Ok(())
     }
 
-    /// Registers as much of the range's start as `RLIMIT_MEMLOCK` and the device allow, and says how much.
+    /// Registers as much of the range's start as `RLIMIT_MEMLOCK`, the device and `Pinned` allow.
     ///
     /// # Safety
-    /// The memory stays allocated while the region exists.
-    pub unsafe fn register(
-        &self,
-        start: *const u8,
-        len: usize,
-        access: Access,
-    ) -> Option<(MemoryRegion, usize)> {
+    /// As for `Pinned::new`.
+    pub unsafe fn register(&self, start: *const u8, len: usize, access: Access) -> Option<Pinned> {
         let mut lens =
             std::iter::successors(Some(len), |len| Some(len / 2).filter(|&half| half >= LEAST_OFFER));
         // SAFETY: the caller vouches for the memory.
-        lens.find_map(|len| Some((unsafe { self.domain.register(start, len, access) }.ok()?, len)))
+        lens.find_map(|len| unsafe { Pinned::new(&self.domain, start, len, access) })
     }
 
     /// # Safety

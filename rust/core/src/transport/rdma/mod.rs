@@ -4,6 +4,7 @@
 mod lane;
 mod link;
 mod offers;
+mod pinned;
 
 pub use burstwire_verbs::{Mtu, RcOffer, RcTimers};
 

@@ -8,9 +8,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use burstwire_verbs::{Access, MemoryRegion, Mtu, RcOffer, RemoteBuffer};
+use burstwire_verbs::{Access, Mtu, RcOffer, RemoteBuffer};
 
 use super::lane::{DEPTH, Lane};
+use super::pinned::Pinned;
 use crate::record::{Fetch, Fetched, Offer};
 use crate::sys::lock;
 use crate::sys::time::{MILLISECOND, SECOND, now};
@@ -60,7 +61,7 @@ pub struct Rdma {
 /// A buffer that the peer may read until this is dropped.
 pub struct Loan {
     pub offer: Offer,
-    region: MemoryRegion,
+    pinned: Pinned,
     lane: Arc<Lane>,
 }
 
@@ -154,19 +155,18 @@ impl Rdma {
     pub(crate) unsafe fn lend(&self, bytes: &[u8]) -> Option<Loan> {
         let lane = lock(&self.state).lane.clone()?;
         // SAFETY: the caller vouches for the memory.
-        let Some((region, len)) = (unsafe { lane.register(bytes.as_ptr(), bytes.len(), Access::RemoteRead) })
-        else {
+        let Some(pinned) = (unsafe { lane.register(bytes.as_ptr(), bytes.len(), Access::RemoteRead) }) else {
             self.count(|stats| &stats.failed_registrations, 1);
             lock(&self.state).back_off();
             return None;
         };
-        let RemoteBuffer { address, rkey } = region.remote();
-        Some(Loan { offer: Offer { len, address, key: rkey, lane: lane.ours.psn }, region, lane })
+        let RemoteBuffer { address, rkey } = pinned.region.remote();
+        Some(Loan { offer: Offer { len: pinned.len, address, key: rkey, lane: lane.ours.psn }, pinned, lane })
     }
 
     /// Ends a loan of which the peer has `taken` all or nothing.
-    pub(crate) fn settle(&self, Loan { region, lane, .. }: Loan, taken: usize) {
-        let revoked = region.deregister().is_ok();
+    pub(crate) fn settle(&self, Loan { pinned, lane, .. }: Loan, taken: usize) {
+        let revoked = pinned.revoke();
         if !revoked {
             lane.destroy();
         }
@@ -201,19 +201,19 @@ struct Reading {
     lane: Arc<Lane>,
     offer: Offer,
     posted: usize,
-    /// The destinations of the reads under way, oldest first.
-    pieces: VecDeque<MemoryRegion>,
+    /// The destinations of the reads under way, oldest first, each with its place in the offer.
+    pieces: VecDeque<(usize, Pinned)>,
 }
 
 impl Reading {
-    /// Returns `false` if a read has failed.
-    fn reap(&mut self) -> bool {
+    /// Hands each piece that has been read to `take`. Returns `false` if a read has failed.
+    fn reap(&mut self, take: impl FnMut((usize, Pinned))) -> bool {
         let mut space = [Default::default(); DEPTH];
         let done = self.lane.queue.poll(&mut space);
         let Some(done) = done.ok().filter(|done| done.iter().all(|one| one.result().is_ok())) else {
             return false;
         };
-        self.pieces.drain(..done.len().min(self.pieces.len()));
+        self.pieces.drain(..done.len().min(self.pieces.len())).for_each(take);
         true
     }
 
@@ -229,8 +229,10 @@ impl Reading {
 // SAFETY: `All` comes only once reads that cover the offer have completed, and `drop` stops any that have not.
 unsafe impl Fetch for Reading {
     unsafe fn step(&mut self, to: *mut u8) -> Fetched {
+        // SAFETY: the piece was registered for this place, since `to` is the same in every step.
+        let deliver = |(at, piece): (usize, Pinned)| unsafe { piece.deliver(to.add(at)) };
         // Armed first, so that a completion that this poll misses is announced.
-        let sound = self.pieces.is_empty() || (self.lane.queue.arm().is_ok() && self.reap());
+        let sound = self.pieces.is_empty() || (self.lane.queue.arm().is_ok() && self.reap(deliver));
         if !sound {
             return self.fail();
         }
@@ -244,8 +246,7 @@ unsafe impl Fetch for Reading {
         }
         let most = left.min(PIECE).min(self.lane.fabric().settings.max_transfer_size);
         // SAFETY: the range lies in the destination, which the caller leaves alone until we are dropped.
-        let Some((region, len)) =
-            (unsafe { self.lane.register(to.add(self.posted), most, Access::LocalWrite) })
+        let Some(piece) = (unsafe { self.lane.register(to.add(self.posted), most, Access::LocalWrite) })
         else {
             // The read under way will give its pinned memory back.
             if !self.pieces.is_empty() {
@@ -258,8 +259,9 @@ unsafe impl Fetch for Reading {
             address: self.offer.address.wrapping_add(self.posted as u64),
             rkey: self.offer.key,
         };
-        let into = region.buffer(0, len as u32);
-        self.pieces.push_back(region);
+        let len = piece.len;
+        let into = piece.region.buffer(0, len as u32);
+        self.pieces.push_back((self.posted, piece));
         // SAFETY: as above, and the region is kept until the read completes or the queue pair is gone.
         if !unsafe { self.lane.read(into, from) } {
             return self.fail();
@@ -272,7 +274,7 @@ unsafe impl Fetch for Reading {
 
 impl Drop for Reading {
     fn drop(&mut self) {
-        let finished = self.pieces.is_empty() || (self.reap() && self.pieces.is_empty());
+        let finished = self.pieces.is_empty() || (self.reap(drop) && self.pieces.is_empty());
         if !finished {
             self.fail();
         }

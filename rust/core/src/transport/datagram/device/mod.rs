@@ -32,6 +32,8 @@ pub struct IbAddress {
     pub lid: u16,
     pub queue_pair: u32,
     pub service_level: u8,
+    /// On InfiniBand, packets to it carry a routing header even within the subnet.
+    pub needs_grh: bool,
 }
 
 impl std::fmt::Display for Address {
@@ -129,6 +131,9 @@ pub trait Device: Send {
     fn poll_send(&mut self) -> Option<Completion>;
     /// Adds a bounded batch of arrivals. News from the network comes after all that arrived before it.
     fn poll_recv(&mut self, arrivals: &mut Vec<Received>, faults: &mut Vec<Fault>);
+
+    /// A handshake with `to` is under way, so what the device remembers of the way there may be out of date.
+    fn renew_route(&mut self, _to: &Address) {}
 
     fn take_postponed(&mut self) -> Option<Postponed> {
         None

@@ -242,6 +242,7 @@ impl Engine {
     }
 
     pub fn send_control(&mut self, to: Address, message: &[u8]) {
+        self.queue_pairs.iter_mut().for_each(|queue_pair| queue_pair.device().renew_route(&to));
         self.send_packet(to, wire::control(message), 0, 0);
     }
 

@@ -53,6 +53,8 @@ pub struct Ud {
     settled: VecDeque<Completion>,
     faults: Vec<Fault>,
     down: bool,
+    /// The queue pair must be restarted before the port is used again.
+    needs_restart: bool,
     /// The last poll may have left arrivals, which no notification will announce.
     has_more: bool,
     polls: u32,
@@ -72,7 +74,7 @@ impl Ud {
         let domain = ProtectionDomain::new(context)?;
         let sent = CompletionQueue::new(context, send_depth, None)?;
         let received = CompletionQueue::new(context, recv_depth, Some(channel))?;
-        let config = UdConfig { send_depth, recv_depth, max_inline, qkey: QKEY, pkey_index: 0 };
+        let config = UdConfig { send_depth, recv_depth, max_inline, qkey: QKEY };
         let pair = UdQueuePair::new(&domain, &sent, &received, &config)?;
         let handle = AddressHandle::new(&domain, &verbs::Route::new(context.address()))?;
         received.arm()?;
@@ -91,6 +93,7 @@ impl Ud {
             settled: VecDeque::new(),
             faults: Vec::new(),
             down: false,
+            needs_restart: false,
             has_more: false,
             polls: 0,
             restarts: 0,
@@ -122,19 +125,39 @@ impl Ud {
     fn restart(&mut self) {
         self.restarts += 1;
         let restarted = self.pair.restart();
+        self.renew_own_handle();
         for queue in [&self.sent, &self.received] {
             while queue.poll(&mut [Default::default(); BATCH]).is_ok_and(|stale| !stale.is_empty()) {}
         }
         self.settled.extend(self.newest.take().map(|slot| Completion { slot, error: None }));
         (0..self.posted.len()).for_each(|id| self.stage_receive(id));
-        if let Err(error) = restarted.and_then(|()| self.pair.post_receives().map_err(|failed| failed.error))
-        {
+        let restarted = restarted.and_then(|()| self.pair.post_receives().map_err(|failed| failed.error));
+        self.needs_restart = restarted.is_err();
+        if let Err(error) = restarted {
             self.go_down(&error.to_string());
+        }
+        let number = self.pair.number();
+        if std::mem::replace(&mut self.ourselves.queue_pair, number) != number {
+            self.fabric.adapter.new_queue_pair.store(number, Relaxed);
+            // Peers still send to the old number, so their connections are over. New ones work.
+            if !self.down {
+                let (name, port, ..) = self.fabric.adapter.choice();
+                let reason = format!("{name} port {port} cannot reset a queue pair, and has replaced ours");
+                self.faults.push(Fault::Down(reason));
+            }
+        }
+    }
+
+    /// Our GID may have a new index. If this fails, so will a send with the old handle, and that tries again.
+    fn renew_own_handle(&mut self) {
+        let route = verbs::Route::new(self.fabric.adapter.context.address());
+        if let Some(Ok(handle)) = (!self.down).then(|| AddressHandle::new(&self.domain, &route)) {
+            self.ourselves.handle = handle;
         }
     }
 
     fn go_down(&mut self, why: &str) {
-        let (name, port, _) = self.fabric.adapter.choice();
+        let (name, port, ..) = self.fabric.adapter.choice();
         let reason = format!("{name} port {port} carries no more traffic: {why}");
         self.fabric.set_problem(Some(reason.clone()));
         if !std::mem::replace(&mut self.down, true) {
@@ -179,12 +202,19 @@ impl Ud {
             Event::PortUp | Event::AddressChanged | Event::SubnetManagerChanged => {
                 self.recent = None;
                 self.handles.clear();
-                match self.fabric.adapter.examine() {
-                    Some(problem) => self.go_down(&problem),
-                    None => {
-                        self.down = false;
-                        self.fabric.set_problem(None);
-                    }
+                let context = &self.fabric.adapter.context;
+                let pkey_index = context.partition().index;
+                if let Err(error) = context.refresh() {
+                    return self.go_down(&error.to_string());
+                }
+                self.down = false;
+                if self.needs_restart || context.partition().index != pkey_index {
+                    self.restart();
+                } else {
+                    self.renew_own_handle();
+                }
+                if !self.down {
+                    self.fabric.set_problem(None);
                 }
             }
         }
@@ -213,8 +243,10 @@ impl Device for Ud {
     }
 
     fn local_address(&self) -> Address {
-        let verbs::PortAddress { gid, lid } = self.fabric.adapter.context.address();
-        Address::Ib(IbAddress { gid, lid, queue_pair: self.pair.number(), service_level: 0 })
+        let adapter = &self.fabric.adapter;
+        let verbs::PortAddress { gid, lid } = adapter.context.address();
+        let needs_grh = adapter.is_infiniband() && adapter.context.port().needs_grh(&adapter.context.gid());
+        Address::Ib(IbAddress { gid, lid, queue_pair: self.pair.number(), service_level: 0, needs_grh })
     }
 
     fn reaches(&self, address: &Address) -> bool {
@@ -297,6 +329,7 @@ impl Device for Ud {
             self.look();
         }
         if self.handles.has_news() {
+            self.recent = None;
             self.handles.collect(faults);
         }
         let mut space = [Default::default(); BATCH];
@@ -314,9 +347,12 @@ impl Device for Ud {
                 fragment.bytes().first_chunk().expect("a receive buffer starts with the header's room");
             match self.pair.datagram(done, header) {
                 Ok(verbs::Datagram { len: len @ 1.., from, queue_pair, service_level }) => {
-                    let service_level = if self.fabric.adapter.is_infiniband() { service_level } else { 0 };
-                    let from =
-                        Address::Ib(IbAddress { gid: from.gid, lid: from.lid, queue_pair, service_level });
+                    // On InfiniBand an answer goes as the packet came: on its level, and with a header if it had one.
+                    let (verbs::PortAddress { gid, lid }, is_infiniband) =
+                        (from, self.fabric.adapter.is_infiniband());
+                    let service_level = if is_infiniband { service_level } else { 0 };
+                    let needs_grh = is_infiniband && !gid.is_unspecified();
+                    let from = Address::Ib(IbAddress { gid, lid, queue_pair, service_level, needs_grh });
                     arrivals.push(Received { fragment, len: len as usize, segment: len as usize, from });
                 }
                 _ => self.post_recv(fragment),
@@ -326,6 +362,12 @@ impl Device for Ud {
             self.restart();
         }
         faults.append(&mut self.faults);
+    }
+
+    fn renew_route(&mut self, to: &Address) {
+        if let (Address::Ib(to), false) = (to, self.down) {
+            self.handles.renew(to);
+        }
     }
 
     #[inline]

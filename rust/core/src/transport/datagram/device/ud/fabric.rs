@@ -1,13 +1,11 @@
 //! An open RDMA port, and what the UD device and the RC queue pairs of one endpoint share.
 
-use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use burstwire_verbs::{
-    CompletionChannel, Context, LinkLayer, PortAddress, PortState, RcTimers, Result, Route, Wakeup, Wanted,
-    devices, select,
+    CompletionChannel, Context, LinkLayer, PortAddress, RcTimers, Result, Route, Wakeup, Wanted, choose,
 };
 
 use crate::sys::fork::Foreign;
@@ -21,25 +19,23 @@ pub struct Adapter {
     pub(crate) wakeup: Wakeup,
     pub(crate) channel: CompletionChannel,
     pub(crate) context: Context,
+    /// The number of the UD queue pair that has replaced the first one, or 0.
+    pub new_queue_pair: Arc<AtomicU32>,
 }
 
 impl Adapter {
-    /// What is `None` is chosen, with a preference for the GID that is `local_ip`.
-    pub fn open(
-        device: Option<String>,
-        port: Option<u8>,
-        gid_index: Option<u8>,
-        local_ip: Option<IpAddr>,
-    ) -> Result<Self> {
-        let context = Context::open(&select(&devices()?, &Wanted { device, port, gid_index, local_ip })?)?;
+    pub fn open(wanted: &Wanted) -> Result<Self> {
+        let context = Context::open(&choose(wanted)?)?;
         let channel = CompletionChannel::new(&context)?;
         let wakeup = Wakeup::new(&channel)?;
-        Ok(Self { _descriptors: Foreign::new(&wakeup.descriptors()), wakeup, channel, context })
+        let _descriptors = Foreign::new(&wakeup.descriptors());
+        Ok(Self { _descriptors, wakeup, channel, context, new_queue_pair: Arc::default() })
     }
 
-    /// The device's name, and the numbers of the port and the GID.
-    pub fn choice(&self) -> (&str, u8, u8) {
-        (self.context.name(), self.context.port().number, self.context.gid().index)
+    /// The device's name, the numbers of the port and the GID, and the P_Key.
+    pub fn choice(&self) -> (&str, u8, u8, u16) {
+        let context = &self.context;
+        (context.name(), context.port().number, context.gid().index, context.partition().pkey)
     }
 
     /// The most that it allows of each parameter.
@@ -57,19 +53,6 @@ impl Adapter {
     pub(crate) fn is_infiniband(&self) -> bool {
         self.context.port().link_layer == LinkLayer::InfiniBand
     }
-
-    /// Why the port is not what it was when we opened it, if it is not.
-    pub(crate) fn examine(&self) -> Option<String> {
-        let (was, gid) = (self.context.port(), self.context.gid());
-        match self.context.query_port() {
-            Err(error) => Some(error.to_string()),
-            Ok(port) if port.state != PortState::Active => Some(format!("the port is {}", port.state)),
-            Ok(port) if port.lid != was.lid || !port.gids.contains(gid) => {
-                Some(format!("the port no longer has the address {}", self.context.address()))
-            }
-            Ok(_) => None,
-        }
-    }
 }
 
 /// The parameters that verbs uses, as the registry settled them.
@@ -81,6 +64,8 @@ pub struct Settings {
     pub timers: RcTimers,
     pub hop_limit: u8,
     pub traffic_class: u8,
+    /// `None` takes that of each peer's address.
+    pub service_level: Option<u8>,
 }
 
 /// Of RDMA, on one connection or on a whole endpoint.
@@ -137,9 +122,10 @@ impl Fabric {
     }
 
     pub(crate) fn route(&self, to: &IbAddress) -> Route {
-        let Settings { hop_limit, traffic_class, .. } = self.settings;
+        let Settings { hop_limit, traffic_class, service_level, .. } = self.settings;
         let plain = Route::new(PortAddress { gid: to.gid, lid: to.lid });
-        Route { service_level: to.service_level, hop_limit, traffic_class, ..plain }
+        let service_level = service_level.unwrap_or(to.service_level);
+        Route { service_level, needs_grh: to.needs_grh, hop_limit, traffic_class, ..plain }
     }
 
     pub(crate) fn add_reader(&self, signal: &Arc<Signal>) {

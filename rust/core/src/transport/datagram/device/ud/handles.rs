@@ -1,5 +1,8 @@
 //! The cache of address handles. Making one can block for seconds on a silent neighbour, so other threads do
 //! that, and the datagrams for it wait here as copies.
+//!
+//! On RoCE a handle holds the MAC address that its peer had when it was made, and a container can return with
+//! its old IP address and a new MAC. Every connection starts with a handshake, so that renews the handle.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::AtomicBool;
@@ -9,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use burstwire_verbs::{AddressHandle, ProtectionDomain, Route};
 
 use super::Fabric;
+use crate::sys::time::{MILLISECOND, now};
 use crate::sys::{self, lock};
 use crate::transport::datagram::device::{Address, Fault, IbAddress, Postponed};
 
@@ -16,6 +20,8 @@ use crate::transport::datagram::device::{Address, Fault, IbAddress, Postponed};
 const MAX_HANDLES: usize = 65536;
 const MAX_WAITING: usize = 4096;
 const MAX_THREADS: usize = 8;
+/// A handle is renewed at most this often, which is still several times before a probe is given up.
+const RENEW_AFTER: u64 = 200 * MILLISECOND;
 
 #[derive(Default)]
 struct Work {
@@ -52,7 +58,8 @@ impl Workshop {
 
 pub struct Handles {
     workshop: Arc<Workshop>,
-    known: HashMap<Route, AddressHandle>,
+    /// Each with the time at which it was made.
+    known: HashMap<Route, (AddressHandle, u64)>,
     waiting: HashMap<Route, Vec<Postponed>>,
     waiting_count: usize,
     pub released: VecDeque<Postponed>,
@@ -66,7 +73,18 @@ impl Handles {
     }
 
     pub fn get(&self, to: &IbAddress) -> Option<&AddressHandle> {
-        self.known.get(&self.workshop.fabric.route(to))
+        self.known.get(&self.workshop.fabric.route(to)).map(|(handle, _)| handle)
+    }
+
+    /// Orders a new handle for `to`. The old one serves until that is made, and stays if it cannot be.
+    #[cold]
+    pub fn renew(&mut self, to: &IbAddress) {
+        let route = self.workshop.fabric.route(to);
+        let is_old = self.known.get(&route).is_some_and(|(_, made)| now() >= made + RENEW_AFTER);
+        if is_old && !self.workshop.fabric.adapter.is_infiniband() && !self.waiting.contains_key(&route) {
+            self.waiting.insert(route, Vec::new());
+            self.order(route);
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -130,10 +148,11 @@ impl Handles {
                 }));
                 continue;
             };
+            self.known.remove(&route);
             if let Some(&any) = self.known.keys().next().filter(|_| self.known.len() >= most) {
                 self.known.remove(&any);
             }
-            self.known.insert(route, handle);
+            self.known.insert(route, (handle, now()));
             self.released.extend(datagrams);
         }
     }
