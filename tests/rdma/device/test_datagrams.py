@@ -1,5 +1,6 @@
 """The UD queue pair, and the ways in which a connection gets onto it."""
 
+import contextlib
 import errno
 import os
 import subprocess
@@ -72,14 +73,19 @@ def test_both_ends_take_the_smaller_mtu(world):
 @in_the_lab
 def test_the_device_caps_the_limits(world):
     limits = world.near.endpoint(max_inline=4096).limits
-    assert (limits.ib_device, limits.ib_port, limits.gid_index) == ("rxe0", 1, 1)
+    assert (limits.ib_device, limits.ib_port, limits.gid_index, limits.pkey) == ("rxe0", 1, 1, 0xFFFF)
     assert (limits.max_transfer_size, limits.ib_mtu) == (8 * MiB, 4096)
     assert 0 < limits.max_inline < 4096
 
 
 @pytest.mark.parametrize(
     ("option", "value", "words"),
-    [("ib_device", "absent0", "absent0"), ("ib_port", 200, "no port 200"), ("gid_index", 250, "index 250")],
+    [
+        ("ib_device", "absent0", "absent0"),
+        ("ib_port", 200, "no port 200"),
+        ("gid_index", 250, "index 250"),
+        ("pkey", 0x7ABC, "partition 0x7abc"),
+    ],
 )
 def test_a_port_that_is_not_there_is_named(world, option, value, words):
     listener = world.far.listen(transport="auto")
@@ -205,3 +211,31 @@ def test_a_port_that_goes_down_ends_in_a_clear_error_and_can_come_back(world):
         subprocess.check_call(["ip", "link", "set", os.environ["LAB_LINK"], "up"])
     wait_until(lambda: support.is_up(ours) and world.far.run(support.is_up, theirs), world.patience)
     exchange(world.near.own(ours.connect(listener.address)), world.far.accept(listener))
+
+
+@in_the_lab
+def test_an_address_that_is_removed_and_added_is_found_at_its_new_index(world):
+    def change(verb):
+        subprocess.check_call(["ip", "address", verb, "10.78.0.1/24", "dev", os.environ["LAB_LINK"]])
+
+    def index():
+        with contextlib.suppress(OSError), bw.Endpoint("ib://10.78.0.1:0") as endpoint:
+            return endpoint.limits.gid_index
+
+    change("add")
+    try:
+        wait_until(index, world.patience)
+        ours = world.near.endpoint("ib://10.78.0.1:0", window=support.WINDOW)
+        listener = world.far.listen("ib://", window=support.WINDOW)
+        near, far = world.near.own(ours.connect(listener.address)), world.far.accept(listener)
+        exchange(near, far)
+        change("delete")
+        with pytest.raises(bw.PeerLost, match=r"no longer has the address 10\.78\.0\.1"):
+            near.recv()
+        change("add")
+        wait_until(lambda: support.is_up(ours), world.patience)
+        assert index() != ours.limits.gid_index
+        near, far = world.near.own(ours.connect(listener.address)), world.far.accept(listener)
+        support.until_by_rdma(world.far, far, world.near, near)
+    finally:
+        change("delete")
