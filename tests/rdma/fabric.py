@@ -73,6 +73,10 @@ class Fabric:
 
     def start_manager(self):
         command = ["opensm", "--config", os.devnull, "--log_file", "opensm.log", "--sweep", "0"]
+        command += [
+            "--Pconfig",
+            "partitions.conf",
+        ]  # Without that file, every port is in the default partition.
         self._manager = self.start("sm", *_PROMPTLY, *command, stdout=subprocess.DEVNULL)
         # It answers nothing until its first sweep has brought every port up.
         _wait_for("OpenSM", lambda: "NodeRecord" in self.run("a", "saquery", "-t", "200").stdout)

@@ -131,3 +131,23 @@ def test_a_timeout_or_ctrl_c_ends_the_wait_for_a_paused_opensm(subnet):
         assert client.stdout.readline().startswith("sent")
         client.send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in client.communicate(timeout=20)[1]
+
+
+def test_a_path_is_that_of_the_partition_asked_for(tmp_path):
+    require_simulator()
+    (tmp_path / "partitions.conf").write_text("Default=0x7fff : ALL=full;\nOurs=0x0001 : ALL=full;\n")
+    program = """
+import sys
+from burstwire import Unreachable, sa
+
+for pkey in 0xFFFF, 0x8001, 0x8002:
+    try:
+        path = (resolver := sa.Resolver(pkey=pkey)).path(sys.argv[1])
+        print(hex(path.pkey))
+    except Unreachable as error:
+        print("refused" if "no such path" in str(error) else error)
+    resolver.close()
+"""
+    with fabric.simulated(tmp_path) as subnet:
+        done = subnet.run("a", sys.executable, "-c", program, subnet.address("b")[1])
+    assert done.stdout.splitlines() == ["0xffff", "0x8001", "refused"]
