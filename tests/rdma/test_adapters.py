@@ -238,13 +238,17 @@ def test_without_copy_on_fork_a_child_keeps_what_lies_beside_a_buffer(run, fork_
             inside = [(start, start + length) for start, length in spans if 0 <= start < len(buffer)]
             # With no protection at all, the device is given copies only.
             assert bool(inside) != fork_init_fails
-            assert all(mmap.PAGESIZE <= start and end <= size for start, end in inside)
+            assert all(start >= mmap.PAGESIZE and end <= size for start, end in inside)
 
 
 @pytest.mark.parametrize(
     ("make_pair", "asked", "level"),
-    [(stand_in.roce_pair, -1, 0), (stand_in.roce_pair, 3, 3)]
-    + [(stand_in.infiniband_pair, -1, 5), (stand_in.infiniband_pair, 3, 3)],
+    [
+        (stand_in.roce_pair, -1, 0),
+        (stand_in.roce_pair, 3, 3),
+        (stand_in.infiniband_pair, -1, 5),
+        (stand_in.infiniband_pair, 3, 3),
+    ],
 )
 def test_every_packet_has_the_service_level_asked_for_or_else_the_paths(run, make_pair, asked, level):
     @run

@@ -61,7 +61,7 @@ def open_all(where: address.Address, wanted: TransportOption, registry: Registry
             device.close()
         if rdma.adapter:
             rdma.adapter.close()
-    route = rdma.fabric.own_route if rdma.fabric and where.is_ib else lambda bound=devices[0].address: bound
+    route = rdma.fabric.own_route if rdma.fabric and where.is_ib else _fixed(devices[0].address)
     if network:
         return Opened(core, route, [Simulated(endpoint_id, limits.mtu)], Choice((Simulated.name,)))
 
@@ -79,6 +79,10 @@ def open_all(where: address.Address, wanted: TransportOption, registry: Registry
     elif wants_shm:
         transports.append(SharedMemory(core))
     return Opened(core, route, transports, offered)
+
+
+def _fixed(route: _core.Route) -> Callable[[], _core.Route]:
+    return lambda: route
 
 
 def _bind(where: address.Address, network: _core.SimNetwork | None, registry: Registry) -> _core.Device:

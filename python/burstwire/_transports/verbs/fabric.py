@@ -75,7 +75,7 @@ class Fabric:
         self._failures: dict[tuple[str, int], tuple[float, str]] = {}
 
     def own_route(self) -> _core.Route:
-        """Any thread may call. The number changes when a device that cannot reset a queue pair replaces it."""
+        """Any thread may call. The number changes on a device that cannot reset a queue pair."""
         if not self._adapter or not (queue_pair := self._adapter.new_queue_pair):
             return self.address.route
         route = _core.Route.ib(self._gid, queue_pair, self._lid, 0)
