@@ -3,20 +3,12 @@
 import time
 
 from burstwire import _core
-from burstwire.errors import ConfigError, InvalidState
-
-
-def check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not hasattr(timeout, "__float__"):
-        raise TypeError(f"timeout must be None or a number of seconds, not {type(timeout).__name__}")
-    if timeout is not None and not timeout >= 0:
-        raise ConfigError(f"timeout={timeout} is not valid: use None, or 0 or more seconds")
+from burstwire.errors import InvalidState
 
 
 class Deadline:
     def __init__(self, timeout: float | None) -> None:
-        check_timeout(timeout)
-        self._end = time.monotonic() + (float("inf") if timeout is None else timeout)
+        self._end = _core.check_timeout(timeout) + time.monotonic()
 
     def left(self) -> float:
         """In seconds, which may be infinite; 0 once the time is up."""

@@ -3,13 +3,12 @@
 from types import TracebackType
 from typing import Any, Self
 
-from burstwire._core import Connection
+from burstwire._core import Connection, check_timeout
 from burstwire._node import lookup, pool
 from burstwire._node.dial import dial
 from burstwire._node.runtime import Options
 from burstwire._node.services import OnRequest
 from burstwire._transports import TransportOption
-from burstwire._waiting import check_timeout
 from burstwire.address import parse
 from burstwire.errors import ConfigError
 from burstwire.listener import Listener

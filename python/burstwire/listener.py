@@ -44,7 +44,6 @@ class Listener:
         if not (choice := runtime.local.choice()).usable:
             raise ConfigError(f"cannot listen on {runtime.route}: no transport works ({choice.explain()})")
         self._runtime, self._service, self._after_close = runtime, service, after_close
-        self._address = f"{runtime.route}/{service}" if service else str(runtime.route)
         self._on_request = on_request
         self._backlog = Backlog(runtime.limits.backlog, self)
         sweep = runtime.services.sweep
@@ -58,6 +57,10 @@ class Listener:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def _address(self) -> str:
+        return f"{self._runtime.route}/{self._service}" if self._service else str(self._runtime.route)
 
     @property
     def address(self) -> str:

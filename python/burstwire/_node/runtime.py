@@ -89,12 +89,19 @@ class Runtime:
         self._has_thread = self._has_closed_connections = False
         self._stopped = _core.Flag()
         endpoint_id = int.from_bytes(random_bytes(8))
-        self.core, self.route, transports, offered = _transports.open_all(
+        self.core, self._route, transports, offered = _transports.open_all(
             where, options.transport, options.registry, endpoint_id
         )
         self.limits: Limits = options.registry.limits
         self.local = LocalEndpoint(
-            self.core, self.route, endpoint_id, self.limits, options.secret, transports, offered, random_bytes
+            self.core,
+            self._route,
+            endpoint_id,
+            self.limits,
+            options.secret,
+            transports,
+            offered,
+            random_bytes,
         )
         self.manager = Manager(self.local)
         self.services = Services(self.manager, self.lock)
@@ -132,6 +139,10 @@ class Runtime:
             self._has_thread = False
             self.stop()
             raise
+
+    @property
+    def route(self) -> _core.Route:
+        return self._route()
 
     def check_open(self) -> None:
         self.core.check()

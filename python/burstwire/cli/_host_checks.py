@@ -11,6 +11,7 @@ from typing import Any
 
 import burstwire as bw
 from burstwire import address
+from burstwire._node import lookup
 from burstwire.cli import _common, _interfaces
 from burstwire.cli._findings import Finding
 from burstwire.cli._host import Host
@@ -78,9 +79,10 @@ def _host_name() -> Finding:
     name = socket.gethostname()
     advice = "To listen for other hosts, give an IP address, or :PORT for every interface."
     try:
-        ip, _, _ = address.resolve(address.Address(name, 1), bind=False)[0]
+        found = lookup.find(address.Address(name, 1), _PATIENCE, bind=False)
     except bw.Error:
         return Finding("host_name", "note", f"{name} does not resolve here", advice)
+    ip = found[0][0] if found else name
     if address.is_loopback(ip):
         summary = f"{name} means the loopback address {ip} here, so a listener on it serves only this host"
         return Finding("host_name", "note", summary, advice)

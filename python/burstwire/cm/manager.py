@@ -404,7 +404,12 @@ class Manager:
         path = _path(session.route, session.peer_id, ladder)
         limits = with_mtu(handshake.limits, ladder[0])
         details = Details(
-            peer, self.local.address, session.transport, handshake.private_data, limits, choice.passed_over
+            peer,
+            str(self.local.route()),
+            session.transport,
+            handshake.private_data,
+            limits,
+            choice.passed_over,
         )
         try:
             if not session.transport:

@@ -16,7 +16,6 @@ from distributed.utils import ensure_ip, get_ip
 from burstwire import aio
 from burstwire.address import is_wildcard, parse
 from burstwire.dask._comm import BurstwireComm
-from burstwire.dask._ending import let_dask_close_first, quiet_at_exit
 from burstwire.errors import AuthError, ConfigError
 
 PREFIX = "burstwire://"
@@ -45,7 +44,6 @@ def _as_the_peer_sees(conn: aio.Connection) -> str:
 
 
 class BurstwireConnector(Connector):
-    @quiet_at_exit
     async def connect(self, address: str, deserialize: bool = True, **connection_args: Any) -> BurstwireComm:
         _refuse_encryption(address, connection_args)
         try:
@@ -102,7 +100,6 @@ class BurstwireListener(BaseListener):
         task.add_done_callback(_tasks.discard)
         return task
 
-    @quiet_at_exit
     async def _accept(self, listener: aio.Listener) -> None:
         async for conn in listener:
             self._spawn(self._serve(conn))
@@ -149,9 +146,6 @@ class BurstwireListener(BaseListener):
 
 class BurstwireBackend(Backend):
     """The `burstwire://` scheme. Dask finds it by its entry point."""
-
-    def __init__(self) -> None:
-        let_dask_close_first()
 
     def get_connector(self) -> BurstwireConnector:
         return BurstwireConnector()

@@ -26,8 +26,7 @@ pub fn has_exit_begun() -> bool {
 }
 
 /// Whether another thread is closing everything because the process is ending.
-#[pyfunction]
-pub fn is_exiting() -> bool {
+fn is_exiting() -> bool {
     lock(&EXITING).as_ref().is_some_and(|id| id.get().is_ok_and(|id| *id != thread::current().id()))
 }
 

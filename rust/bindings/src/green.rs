@@ -101,7 +101,10 @@ impl<'a, 'py> Waiter<'a, 'py> {
     fn new(hub: &'a Hub<'py>, subject: &'a str) -> PyResult<Self> {
         let reactor = match IDLE.take().filter(|idle| idle.get().is_ok()) {
             Some(idle) => idle,
-            None => Local::new(Reactor::outlasting_fork().map_err(|error| refused(hub.0.py(), "make a descriptor to wait on", error))?),
+            None => Local::new(
+                Reactor::outlasting_fork()
+                    .map_err(|error| refused(hub.0.py(), "make a descriptor to wait on", error))?,
+            ),
         };
         Ok(Self { hub, subject, reactor: Some(reactor) })
     }
