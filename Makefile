@@ -6,7 +6,7 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 unexport CONDA_PREFIX
 
-.PHONY: demo build test test-host test-rdma test-release releases soak loom fuzz lint bench wheel check-package clean
+.PHONY: demo build test test-host test-conformance test-rdma test-release releases soak loom fuzz lint bench wheel check-package clean
 
 demo: build
 	$(BIN)/burstwire perf
@@ -16,11 +16,14 @@ build: $(VENV)/.base
 
 test: build $(VENV)/.test
 	cargo test --locked --profile checked --workspace --exclude burstwire-bindings
-	$(MAKE) --jobs=2 --keep-going --assume-old=build test-host test-rdma
+	$(MAKE) --jobs=3 --keep-going --output-sync --assume-old=build test-host test-conformance test-rdma
 
 # Most of these wait more than they compute, so they run beside the emulated guests.
 test-host: build $(VENV)/.test
-	$(BIN)/pytest --ignore tests/rdma --ignore tests/release
+	$(BIN)/pytest --ignore tests/conformance --ignore tests/rdma --ignore tests/release
+
+test-conformance: build $(VENV)/.test
+	$(BIN)/pytest tests/conformance
 
 test-rdma: build $(VENV)/.test
 	$(BIN)/pytest tests/rdma

@@ -41,11 +41,12 @@ class Endpoint:
             )
         self._hold = lookup.bind(where, lambda where: pool.open_unshared(where, options))
         self._runtime = self._hold.value
+        self._answering: dict[int, Listener] = {}
 
     @property
     def address(self) -> str:
         """The bound address, with the real port."""
-        return str(self._runtime.route)
+        return self._runtime.address
 
     @property
     def limits(self) -> Limits:
@@ -58,8 +59,14 @@ class Endpoint:
         return self._runtime.closed or self._runtime.core.inherited
 
     def listen(self, service: int = 0, *, on_request: OnRequest | None = None) -> Listener:
-        """Take connections for a service. `on_request(request)` returns reply data or raises `Rejected`."""
-        return Listener(self._runtime, service, on_request, self._runtime.close_if_unused)
+        """Take connections for a service. `on_request(request)` returns reply data or raises `Rejected`.
+
+        A listener with `on_request` is of use without `accept`, so the endpoint keeps it alive.
+        """
+        listener = Listener(self._runtime, service, on_request, self._runtime.close_if_unused)
+        if on_request is not None:
+            self._answering[service] = listener
+        return listener
 
     def connect(
         self, address: str, *, private_data: bytes = b"", timeout: float | None = None, wait: bool = False

@@ -60,7 +60,7 @@ class Listener:
 
     @property
     def _address(self) -> str:
-        return f"{self._runtime.route}/{self._service}" if self._service else str(self._runtime.route)
+        return self._runtime.address + (f"/{self._service}" if self._service else "")
 
     @property
     def address(self) -> str:
@@ -118,6 +118,10 @@ class Listener:
         self._hold.release()
         self._runtime.services.sweep(self._service)
         self._after_close()
+
+    def close_nowait(self) -> None:
+        """The same as `close`, which never has to wait."""
+        self.close()
 
     def __enter__(self) -> Self:
         return self

@@ -17,8 +17,8 @@ def test_a_handshake_never_lets_go_of_the_gil(spawn, transport):
         while not stop.wait(0.00001):
             turns[0] += 1
 
-    with bw.Endpoint(secret="sesame", transport=transport) as endpoint:
-        manager, address = endpoint._runtime.manager, endpoint.listen().address
+    with bw.Endpoint(secret="sesame", transport=transport) as endpoint, endpoint.listen() as listener:
+        manager, address = endpoint._runtime.manager, listener.address
         handle = manager.handle
 
         def watched(event, now):

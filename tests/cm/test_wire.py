@@ -6,6 +6,7 @@ import pytest
 
 import burstwire as bw
 from tests.support import wire_v1 as wire
+from tests.support.peer import wait_until
 
 PATIENCE = 20
 
@@ -140,7 +141,8 @@ def test_a_ping_for_an_unknown_connection_gets_a_reset(client):
 
 def test_only_a_real_exchange_makes_the_manager_poll(endpoint, client):
     driver, rounds = endpoint._runtime.driver, []
-    endpoint.listen()
+    _listener = endpoint.listen()
+    wait_until(lambda: driver.after_round)
     driver._clock = lambda: 1000.0
     driver.after_round = lambda now: rounds.append(driver._lively)
     client.send(wire.CONTROL, 0, b"junk")

@@ -73,7 +73,7 @@ def test_flush_and_close_keep_failing_once_the_loss_is_known(world):
     for call in near.flush, near.flush, near.close:
         with pytest.raises(bw.PeerLost) as caught:
             call()
-        assert caught.value.unconfirmed == 1000
+        assert caught.value.unconfirmed == 0
     # The send has said that it failed, so a handler's `close` has nothing to add.
     other.close()
 

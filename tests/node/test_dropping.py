@@ -60,6 +60,12 @@ def test_a_dropped_listener_refuses_and_aborts_but_accepted_connections_stay():
         assert not endpoint.listen().closed
 
 
+def test_an_endpoint_keeps_a_listener_that_has_on_request():
+    with bw.Endpoint() as endpoint:
+        address = endpoint.listen(on_request=lambda request: request.private_data[::-1]).address
+        assert endpoint.connect(address, private_data=b"abc").private_data == b"cba"
+
+
 def test_on_request_does_not_keep_its_listener_alive():
     class Server:
         def __init__(self):

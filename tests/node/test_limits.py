@@ -81,8 +81,8 @@ def test_max_handshakes_at_the_client():
 
 
 def test_a_handshake_that_is_never_finished_is_given_up_and_counted(scripted):
-    with bw.Endpoint(retries=2, rtu_time=0.01) as server:
-        assert scripted(server.listen().address).ask()[0] == wire.REP
+    with bw.Endpoint(retries=2, rtu_time=0.01) as server, server.listen() as listener:
+        assert scripted(listener.address).ask()[0] == wire.REP
         wait_until(lambda: server.stats()["handshakes_abandoned"] == 1)
         assert (server.stats()["handshakes"], server.stats()["handshake_retries"]) == (0, 2)
 

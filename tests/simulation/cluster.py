@@ -44,7 +44,8 @@ class Node:
         """The user's code, which runs after every step."""
 
     def listen(self, on_request=None):
-        return Listener(self.runtime, 0, on_request, lambda: None)
+        self._listener = Listener(self.runtime, 0, on_request, lambda: None)
+        return self._listener
 
     def dial(self, port, private_data=b"", on_done=lambda: None):
         target = Target(f"127.0.0.1:{port}", [_core.Route.ip("127.0.0.1", port, 0)], 0, private_data)

@@ -92,6 +92,8 @@ class Runtime:
         self.core, self._route, transports, offered = _transports.open_all(
             where, options.transport, options.registry, endpoint_id
         )
+        # The name of an interface must be read in the endpoint's own network namespace.
+        self._ip_address = None if where.is_ib else str(self.route)
         self.limits: Limits = options.registry.limits
         self.local = LocalEndpoint(
             self.core,
@@ -109,6 +111,10 @@ class Runtime:
             self.driver = Driver(self.manager, lambda: network.now_ns / 1e9)
         else:
             self.driver = Driver(self.manager)
+
+    @property
+    def address(self) -> str:
+        return self._ip_address or str(self.route)
 
     def hold(self, at_release: Command = lambda now: None) -> Hold:
         """The manager's thread runs `at_release`, and in the same round sees whether any hold is left."""

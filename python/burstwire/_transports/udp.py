@@ -1,5 +1,6 @@
 """UDP, which also carries the handshake of every connection to an IP address."""
 
+import errno
 import functools
 import time
 
@@ -10,6 +11,13 @@ from burstwire.cm.transport import Carrier
 _USUAL_LINK_MTU = 1500
 #: Asking the kernel takes a socket, so a run of handshakes shares the answer for this many seconds.
 _LINK_MTU_LIFE = 0.01
+_HINTS = {
+    errno.EACCES: "a firewall rejects UDP to {ip}, or that is a broadcast address",
+    errno.ECONNREFUSED: "nothing listens on that port of {ip}, or a firewall rejects UDP to it",
+    errno.EHOSTUNREACH: "there is no route to {ip}, or that host is down, or a firewall rejects UDP to it",
+    errno.ENETUNREACH: "the network of {ip} is unreachable, or a firewall rejects UDP to it",
+    errno.EINVAL: "this endpoint's own address cannot reach it; bind to a wildcard, or use burstwire.connect",
+}
 
 
 class Udp(Carrier):
@@ -25,6 +33,10 @@ class Udp(Carrier):
 
     def carries(self, route: _core.Route) -> bool:
         return not route.is_ib
+
+    def explain(self, route: _core.Route, code: int) -> str:
+        hint = _HINTS.get(code)
+        return hint.format(ip=route.socket_address[0]) if hint else super().explain(route, code)
 
     def mtu(self, route: _core.Route) -> int:
         return _link_limit(self._configured_mtu, route, self._endpoint_id, time.monotonic() // _LINK_MTU_LIFE)

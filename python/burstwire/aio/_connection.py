@@ -146,12 +146,11 @@ class Connection:
 
     def close_nowait(self) -> None:
         """Close without waiting. What was sent or started is delivered in the background."""
-        if operation := self._steps.closing():
-            operation.cancel()
+        self._sync.close_nowait()
 
     def at_eof(self) -> bool:
         """Whether all has been read and no more can come. It is false while a receive is under way."""
-        return self._steps.has_ended()
+        return self._sync.at_eof()
 
     def abort(self) -> None:
         """Close at once, discarding what has not left yet. The peer gets `PeerLost`."""

@@ -1,7 +1,6 @@
 """The active side: making a request, and judging the answers."""
 
 import errno
-import os
 
 from burstwire import _core
 from burstwire.cm import auth
@@ -27,13 +26,6 @@ _TRANSIENT = {errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH}
 #: A transport is passed over once this many probes were answered only on the handshake's route.
 #: A listener that answers on neither route is only busy.
 _LONE_ECHOES = 6
-_HINTS = {
-    errno.EACCES: "a firewall rejects UDP to {ip}, or that is a broadcast address",
-    errno.ECONNREFUSED: "nothing listens on that port of {ip}, or a firewall rejects UDP to it",
-    errno.EHOSTUNREACH: "there is no route to {ip}, or that host is down, or a firewall rejects UDP to it",
-    errno.ENETUNREACH: "the network of {ip} is unreachable, or a firewall rejects UDP to it",
-    errno.EINVAL: "this endpoint's own address cannot reach it; bind to a wildcard, or use burstwire.connect",
-}
 _ERRORS: dict[int, type[Error]] = {Reason.USER: Rejected, Reason.BUSY: Rejected, Reason.AUTH: AuthError}
 
 
@@ -154,7 +146,7 @@ def rejection_error(handshake: Handshake, message: Message) -> Error:
     return unreachable(text, transient=reason in (Reason.NO_LISTENER, Reason.WITHDRAWN))
 
 
-def take_failure(handshake: Handshake, route: _core.Route, code: int) -> Error | None:
+def take_failure(handshake: Handshake, carrier: Carrier, route: _core.Route, code: int) -> Error | None:
     """Strikes off a route that cannot work. Returns an error once none is left."""
     if code not in _FINAL:
         return None
@@ -164,6 +156,5 @@ def take_failure(handshake: Handshake, route: _core.Route, code: int) -> Error |
     handshake.transient |= code in _TRANSIENT
     if handshake.routes:
         return None
-    hint = None if route.is_ib else _HINTS.get(code)
-    cause = hint.format(ip=route.socket_address[0]) if hint else os.strerror(code)
+    cause = carrier.explain(route, code)
     return unreachable(f"cannot connect to {handshake.dialled}: {cause}", transient=handshake.transient)

@@ -87,6 +87,6 @@ class Driver:
         """Logs the exception that is being handled. Whoever runs rounds by hand gets it instead."""
         if self._thread_id is None:
             raise
-        # Without memory or a descriptor, logging fails too.
+        # When the system has run out of something, logging fails too.
         with suppress(Exception):
             _log.exception("the connection manager failed; it goes on")

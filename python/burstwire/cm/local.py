@@ -35,7 +35,7 @@ class LocalEndpoint:
         random_bytes: Callable[[int], bytes],
     ) -> None:
         self.core, self.id, self.limits, self.secret = core, id, limits, secret
-        #: Gives its own address, which on a fabric can change.
+        #: Gives its own address, which some carriers can change.
         self.route = route
         #: Those that are open, by name. One that is not `offered` may still carry handshakes.
         self.transports = {transport.name: transport for transport in transports}

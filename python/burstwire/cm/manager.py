@@ -280,7 +280,7 @@ class Manager:
         elif session.state is not State.REQ_SENT:
             if code == errno.ECONNREFUSED:
                 self._feed(session, Input.GIVE_UP)
-        elif error := client.take_failure(session.pending, route, code):
+        elif error := client.take_failure(session.pending, self.local.carrier(route), route, code):
             self._give_up(session, error)
 
     def _on_timer(self, session: Session) -> None:

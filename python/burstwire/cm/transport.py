@@ -12,6 +12,7 @@ A handshake narrows the transports down in these steps, and the client then take
 Only the manager's thread calls the steps. They must not wait, or release the GIL.
 """
 
+import os
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
@@ -106,6 +107,10 @@ class Carrier(Transport):
     def is_same_peer(self, dialled: _core.Route, source: _core.Route) -> bool:
         """Whether a packet from `source` comes from the address that was dialled."""
         return dialled.socket_address == source.socket_address
+
+    def explain(self, route: _core.Route, code: int) -> str:
+        """The likely causes of a send's failure with this `errno`."""
+        return os.strerror(code)
 
     def resolve(self, session: Session, now: float) -> bool:
         """Whether the client knows its route to the listener yet. Until it does, it asks again."""

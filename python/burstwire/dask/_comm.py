@@ -93,8 +93,12 @@ class BurstwireComm(Comm):
 
     def abort(self) -> None:
         # Dask counts on what TCP does: a closed socket still delivers the reply that was just written.
-        self._closed = True
+        self._closed, is_peer_gone = True, self._conn.at_eof()
         self._conn.close_nowait()
+        # Nor does TCP speak of a write that came after the peer had closed.
+        while self._sending:
+            if (transfer := self._sending.popleft()).done() or is_peer_gone:
+                transfer.cancel()
 
     def closed(self) -> bool:
         # Dask's pool asks this of idle comms, so as not to reuse one whose peer has gone.

@@ -346,6 +346,19 @@ impl Connection {
         self.finish(py, &closing, &mut deadline(timeout), CLOSE_RECHECK, None).map(drop)
     }
 
+    /// Close without waiting. What was sent or started is delivered in the background.
+    fn close_nowait(&self, py: Python<'_>) {
+        if let Ok(core) = self.core.get() {
+            py.detach(|| drop(core.close()));
+            release(core.returns());
+        }
+    }
+
+    /// Whether all has been read and no more can come. It is false while a receive is under way.
+    fn at_eof(&self) -> bool {
+        self.core.get().map_or(true, |core| core.has_ended())
+    }
+
     /// Close at once, discarding what has not left yet. The peer gets `PeerLost`.
     fn abort(&self, py: Python<'_>) {
         if let Ok(core) = self.core.get() {

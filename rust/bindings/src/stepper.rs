@@ -99,11 +99,6 @@ impl Stepper {
         self.ready().and_then(|core| core.try_next_size()).map(|size| int(py, size as u64)).transpose()
     }
 
-    /// Whether a receive would raise at once. One that is under way will find out by itself.
-    fn has_ended(&self) -> bool {
-        self.connection.get().core.get().map_or(true, |core| core.has_ended())
-    }
-
     #[pyo3(signature = (buf, /))]
     fn sending(&self, buf: &Bound<'_, PyAny>) -> PyResult<Operation> {
         let buffer = Export::readable(buf)?;

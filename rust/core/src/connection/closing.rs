@@ -29,8 +29,9 @@ impl Connection {
             return Err(Error::CLOSED);
         }
         // A flush does not succeed behind a send that found the peer lost, nor a close behind such a flush.
-        if let Some((bytes, cause)) = self.sending(|side| side.refused.clone()) {
-            self.link.entry().report_unsent(bytes, cause.clone());
+        // That send has raised, so it adds no bytes to those that are unconfirmed.
+        if let Some(cause) = self.sending(|side| side.refused.clone()) {
+            self.link.entry().report_unsent(0, cause.clone());
             return Err(cause);
         }
         self.sending(|side| side.unseen_failure()).map_or_else(|| self.link.entry().confirm(position), Err)

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use loom::thread::{self, Thread};
 
 use super::sync::AtomicU32;
+use super::word::Word;
 
 thread_local! {
     /// All the threads of a model run on one real thread.
@@ -21,6 +22,10 @@ pub fn wait(word: &AtomicU32, expected: u32, _timeout_ns: u64) -> bool {
         thread::park();
     }
     false
+}
+
+pub fn wait_any(word: &AtomicU32, expected: u32, _others: Vec<Word>, timeout_ns: u64) {
+    wait(word, expected, timeout_ns);
 }
 
 pub fn wake_all(word: &AtomicU32) {

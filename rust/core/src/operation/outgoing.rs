@@ -68,8 +68,8 @@ pub struct Outgoing {
     pub has_given_verdict: bool,
     unseen: Unseen,
     unsent_at_abort: Option<(u64, Error)>,
-    /// The length of the last message that a call could not send because the peer was lost, and the error.
-    pub refused: Option<(u64, Error)>,
+    /// The error of a call that could not send because the peer was lost.
+    pub refused: Option<Error>,
     /// Since when the progress thread has seen a call stand still.
     stalled_since: Option<u64>,
 }
@@ -154,10 +154,8 @@ impl Outgoing {
             Ok(Step::Done(())) => self.queue.retire(0, Ok(Outcome::Nothing)),
             Ok(step) => return step,
             Err(error) => {
-                if let (Error::Lost(_), Some((_, state)), false) =
-                    (&error, &head.work.message, head.is_transfer())
-                {
-                    self.refused = Some((state.total(), error.clone()));
+                if matches!(error, Error::Lost(_)) && !head.is_transfer() {
+                    self.refused = Some(error.clone());
                 }
                 self.withdraw(0, error);
             }

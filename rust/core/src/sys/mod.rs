@@ -13,6 +13,7 @@ pub mod reserve;
 #[cfg_attr(all(test, feature = "loom"), path = "../models/sync.rs")]
 pub(crate) mod sync;
 pub mod time;
+pub mod word;
 
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -18,14 +18,17 @@ use crate::record::Geometry;
 use crate::sys::memory::Mapping;
 use crate::sys::sync::{AtomicBool, AtomicUsize, Mutex, lock, yield_now};
 use crate::sys::time::{MICROSECOND, MILLISECOND, NEVER, now};
+use crate::sys::word::Word;
 use crate::transport::liveness::Monitored;
 use crate::wake::signal::{Observer, Signal};
 use crate::wake::watch::Poller;
 
-/// The kernel wakes nobody of ours when a peer dies. So while links are in use, the bell's thread reads the peers'
-/// life words this often, or more rarely where they are so many that it would cost.
+/// The bell's thread cannot always sleep on its peers' life words. So while links are in use, it also reads them this
+/// often, or more rarely where they are so many that it would cost.
 const DEATH_WATCH: u64 = 25 * MILLISECOND;
 const WATCH_PER_PEER: u64 = 10 * MICROSECOND;
+/// Sleeping on many words costs more than on one, so it does that only after it has been left alone for this long.
+const QUIET: u64 = MILLISECOND;
 
 /// A sender of the first release does not knock, and any peer can clear a knock's mark. So the bell's thread
 /// looks for waiting senders this often, or more rarely where the links are so many that it would cost.
@@ -255,6 +258,7 @@ impl Host {
 
     fn answer_bell(&self) {
         let (mut next_watch, mut next_sweep) = (now() + DEATH_WATCH, now() + KNOCK_SWEEP);
+        let (mut watched_at, mut was_quiet, mut has_few_peers) = (0, false, true);
         loop {
             let mut ticket = self.ready.ticket();
             if self.sleepers.load(SeqCst) > 0 {
@@ -264,21 +268,35 @@ impl Host {
                 return;
             }
             self.poll();
-            let now = now();
-            let is_due = self.life.is_some() && now >= next_watch;
+            let time = now();
+            let is_due =
+                self.life.is_some() && (time >= next_watch || (has_few_peers && time >= watched_at + QUIET));
             if is_due {
-                next_watch = now + DEATH_WATCH.max(self.watch_peers() as u64 * WATCH_PER_PEER);
+                let peers = self.watch_peers();
+                (watched_at, has_few_peers) = (time, peers < Word::MOST);
+                next_watch = time + DEATH_WATCH.max(peers as u64 * WATCH_PER_PEER);
             }
             let mut slots = lock(&self.slots);
-            if now >= next_sweep {
-                next_sweep = now + KNOCK_SWEEP.max(slots.all.len() as u64 * SWEEP_PER_LINK);
+            if time >= next_sweep {
+                next_sweep = time + KNOCK_SWEEP.max(slots.all.len() as u64 * SWEEP_PER_LINK);
                 let waiting = slots.all.iter().flatten().filter(|slot| slot.segment.peer_waits());
                 waiting.for_each(|slot| slot.knock.changed());
             }
             slots.is_timed = slots.all.len() > slots.free.len() || (slots.is_timed && !is_due);
-            let timeout = if slots.is_timed { next_watch.saturating_sub(now) } else { NEVER };
+            let mut timeout = if slots.is_timed { next_watch.saturating_sub(time) } else { NEVER };
             drop(slots);
-            self.ready.sleep(ticket, timeout);
+            let mut lives = Vec::new();
+            if self.life.is_some() && has_few_peers && timeout != NEVER {
+                match was_quiet {
+                    true => {
+                        lives =
+                            lock(&self.setup).as_ref().map(|setup| setup.peers.lives()).unwrap_or_default()
+                    }
+                    false => timeout = timeout.min(QUIET),
+                }
+            }
+            self.ready.sleep(ticket, lives, timeout);
+            was_quiet = now() >= time + QUIET;
         }
     }
 

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
+use crate::sys::word::Word;
 
 const SIZE: usize = size_of::<u32>();
 
@@ -49,6 +50,12 @@ impl Life {
         }
         has_ended
     }
+
+    /// What to sleep on until the end, which may have come already. The kernel then wakes only one sleeper, who
+    /// must wake the others.
+    pub fn awaited(&self) -> Word {
+        Word::new(self.word(), self.word().load(Relaxed) & !libc::FUTEX_OWNER_DIED)
+    }
 }
 
 /// This endpoint's word.
@@ -78,7 +85,8 @@ impl OwnLife {
         // before the locals go. If the call is refused, the word is marked only by `Held`.
         unsafe {
             entry.write((&raw const list).expose_provenance());
-            word.store(libc::syscall(libc::SYS_gettid) as u32, Release);
+            // Sleepers cannot write the word, so it always says that there are some.
+            word.store(libc::syscall(libc::SYS_gettid) as u32 | libc::FUTEX_WAITERS, Release);
             libc::syscall(libc::SYS_set_robust_list, &raw const list, size_of::<RobustList>());
         }
         let _held = Held(word);

@@ -11,6 +11,7 @@ use super::life::Life;
 use super::ready::ReadySet;
 use crate::sys::fd::Fd;
 use crate::sys::memory::Mapping;
+use crate::sys::word::Word;
 
 pub struct Peer {
     pub ready: ReadySet,
@@ -56,9 +57,25 @@ impl Peers {
         let mut found = false;
         self.0.retain(|_, peer| {
             let peer = peer.upgrade();
-            found |= peer.iter().any(|peer| peer.has_died() && !peer.is_death_announced.swap(true, Relaxed));
+            if let Some(Peer { life: Some(life), is_death_announced, .. }) = peer.as_deref()
+                && life.has_ended()
+                && !is_death_announced.swap(true, Relaxed)
+            {
+                life.awaited().wake_all();
+                found = true;
+            }
             peer.is_some()
         });
         found
+    }
+
+    /// The life words of the peers whose death would be news, if one sleep can have them all.
+    pub fn lives(&self) -> Vec<Word> {
+        if self.count() >= Word::MOST {
+            return Vec::new();
+        }
+        let peers = self.0.values().filter_map(Weak::upgrade);
+        let living = peers.filter(|peer| !peer.is_death_announced.load(Relaxed));
+        living.filter_map(|peer| peer.life.as_ref().map(Life::awaited)).collect()
     }
 }

@@ -7,6 +7,7 @@ use super::region::{Header, Region};
 use crate::sys::futex;
 use crate::sys::memory::Mapping;
 use crate::sys::sync::{AtomicU32, AtomicU64};
+use crate::sys::word::Word;
 use crate::wake::signal::count_wake_up;
 
 const ARMED: u32 = 1;
@@ -91,7 +92,12 @@ impl ReadySet {
         self.layout().bell.fetch_or(ARMED, SeqCst) | ARMED
     }
 
-    pub fn sleep(&self, ticket: u32, timeout_ns: u64) {
-        futex::wait(&self.layout().bell, ticket, timeout_ns);
+    /// Until the bell rings, or one of the `others` is woken.
+    pub fn sleep(&self, ticket: u32, others: Vec<Word>, timeout_ns: u64) {
+        if others.is_empty() {
+            futex::wait(&self.layout().bell, ticket, timeout_ns);
+        } else {
+            futex::wait_any(&self.layout().bell, ticket, others, timeout_ns);
+        }
     }
 }
