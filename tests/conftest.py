@@ -15,9 +15,9 @@ def pytest_addoption(parser):
     group.addoption(
         "--transport",
         action="append",
-        choices=["shm", "udp", "sim", "verbs"],
+        choices=["shm", "udp", "tcp", "sim", "verbs"],
         help="run the conformance suite and the scenarios on this transport; may be repeated "
-        "(default: all but verbs)",
+        "(default: shm, udp, sim and a part on tcp)",
     )
     group.addoption(
         "--host",

@@ -14,6 +14,7 @@ from benches.compare.libraries import (
     MEMCPY,
     MPI,
     OURS,
+    OURS_TCP,
     POLLED,
     TCP,
     UDP_POLLED,
@@ -92,7 +93,7 @@ class Row(NamedTuple):
             return self.job._replace(workload="bare")
         if library == ALONE:
             return self.job._replace(workload="select")
-        if self.job.workload == "batches" and library != OURS:  # No peer has such calls.
+        if self.job.workload == "batches" and library not in (OURS, OURS_TCP):  # No peer has such calls.
             return self.job._replace(workload="stream")
         return self.job
 
@@ -125,7 +126,7 @@ def sweep(title: str, name: str, small: str, large: str, metric: Metric) -> list
     ]
 
 
-HOST, VETH = (MPI, ICEORYX, ZMQ, TCP), (ZMQ, TCP)
+HOST, VETH = (MPI, ICEORYX, ZMQ, TCP), (OURS_TCP, ZMQ, TCP)
 PING, STREAM, BATCHES = Job("pingpong", 64), Job("stream", 64), Job("batches", 64)
 BULK_64K, BULK_1M, BULK_64M = (Job("bulk", size) for size in (64 * KiB, MiB, 64 * MiB))
 # At 1% loss each way, one round trip in 50 loses a packet. The 99th percentile needs hundreds to see that.

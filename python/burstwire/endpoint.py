@@ -20,7 +20,7 @@ Secret = str | bytes | None
 
 
 class Endpoint:
-    """One UDP port and at most one UD queue pair, for any number of listeners and connections.
+    """One port number and at most one UD queue pair, for any number of listeners and connections.
 
     One that is dropped closes after its listeners and connections.
     """

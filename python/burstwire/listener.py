@@ -51,6 +51,8 @@ class Listener:
         try:
             with runtime.lock:
                 is_added = not runtime.closed and runtime.services.add(service, self._backlog)
+                for transport in runtime.local.transports.values() if is_added else ():
+                    transport.listen(runtime.address)
             runtime.check_open()
             if not is_added:
                 raise BindError(errno.EADDRINUSE, f"cannot listen on {self._address}: Address already in use")

@@ -198,6 +198,17 @@ def test_a_waiting_receiver_is_not_used_up():
     assert_found(found["transport"], "warning", "this is `burstwire recv`", "perf --listen")
 
 
+@pytest.mark.parametrize(("firewall", "why"), [("drop", "did not answer over UDP"), ("reject", "rejects UDP")])
+def test_why_tcp_was_chosen(veth, firewall, why):
+    near, far = veth()
+    far.drop("meta l4proto udp") if firewall == "drop" else far.reject("icmp type port-unreachable")
+    env = {"BURSTWIRE_SECRET": SECRET}
+    with listening("perf", "--listen", ":7000", prefix=far.command(), env=env):
+        found = doctor(f"{far.ipv4}:7000", prefix=near.command(), env=env)
+    assert_found(found["transport"], "warning", "tcp was chosen", "firewall")
+    assert_found(found["transport"], "warning", why)
+
+
 def test_the_path_between_two_hosts(veth):
     near, far = veth(mtu=(9000, 1500), offloads=False)
     env = {"BURSTWIRE_SECRET": SECRET}

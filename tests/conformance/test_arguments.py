@@ -167,7 +167,7 @@ def test_no_call_takes_what_is_not_a_buffer(pair):
     exchange(near, far)
 
 
-@pytest.mark.transports("shm", "udp")
+@pytest.mark.transports("shm", "udp", "tcp")
 def test_what_send_takes_recv_into_takes(pair):
     near, far = pair
     for buffer in plain_data():

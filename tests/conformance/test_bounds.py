@@ -17,7 +17,7 @@ def discard(conn):
     return sum(1 for _ in conn)
 
 
-@pytest.mark.transports("shm", "udp")
+@pytest.mark.transports("shm", "udp", "tcp")
 def test_recv_many_takes_a_bounded_amount(world):
     near, far = world.pair(window=16 * MiB)
     world.far.run(lambda: (far.send_many([bytes(64 * KiB)] * 200), far.flush()))
@@ -27,7 +27,7 @@ def test_recv_many_takes_a_bounded_amount(world):
     assert 1 < max(counts) <= 1 + 4 * MiB // (64 * KiB)
 
 
-@pytest.mark.transports("shm", "udp")
+@pytest.mark.transports("shm", "udp", "tcp")
 @pytest.mark.parametrize("call", ["send_many", "send_parts"])
 def test_an_endless_iterable_keeps_the_timeout(world, call):
     near, far = world.pair(window=64 * KiB)
@@ -49,7 +49,7 @@ def test_endless_parts_end_at_the_largest_message(world):
     exchange(near, far)
 
 
-@pytest.mark.transports("shm", "udp")
+@pytest.mark.transports("shm", "udp", "tcp")
 def test_many_parts_of_mixed_sizes_arrive_in_order(pair, world):
     near, far = pair
     parts = [bytes([number % 251]) * (number % 300) for number in range(40_000)]
@@ -59,7 +59,7 @@ def test_many_parts_of_mixed_sizes_arrive_in_order(pair, world):
     assert is_whole
 
 
-@pytest.mark.transports("shm", "udp")
+@pytest.mark.transports("shm", "udp", "tcp")
 def test_a_timeout_of_zero_sends_all_that_fits(pair):
     near, far = pair
     near.send_parts([b"x"] * 100_000, timeout=0)
@@ -68,7 +68,7 @@ def test_a_timeout_of_zero_sends_all_that_fits(pair):
     near.send_many(itertools.repeat(b"x", 10_000), timeout=0)
 
 
-@pytest.mark.transports("shm", "udp")
+@pytest.mark.transports("shm", "udp", "tcp")
 @pytest.mark.parametrize("size", [48 * KiB, MiB])
 def test_a_large_send_gets_its_turn_among_small_ones(world, size):
     near, far = world.pair(window=64 * KiB, read_ahead=0)
@@ -96,7 +96,7 @@ def test_a_large_send_gets_its_turn_among_small_ones(world, size):
     reading.result()
 
 
-@pytest.mark.transports("shm", "udp")
+@pytest.mark.transports("shm", "udp", "tcp")
 @pytest.mark.parametrize("call", ["send", "send_many"])
 def test_a_flush_waits_for_an_earlier_send(world, call):
     near, far = world.pair(window=64 * KiB, read_ahead=0)
@@ -110,7 +110,7 @@ def test_a_flush_waits_for_an_earlier_send(world, call):
     flushing.result()
 
 
-@pytest.mark.transports("shm", "udp")
+@pytest.mark.transports("shm", "udp", "tcp")
 def test_a_selector_does_not_report_what_another_call_is_receiving(world):
     sender = world.spawn()
     near, far = world.pair(server=sender, window=64 * KiB, read_ahead=0)

@@ -207,7 +207,7 @@ def test_a_closed_connection_refuses_every_call(pair, ending):
     near.abort()
 
 
-@pytest.mark.transports("udp", "verbs")
+@pytest.mark.transports("udp", "tcp", "verbs")
 @pytest.mark.parametrize("call", ["flush", "close"])
 def test_a_frozen_peer_confirms_nothing(world, pair, call):
     near, far = pair
@@ -222,7 +222,7 @@ def test_a_frozen_peer_confirms_nothing(world, pair, call):
     assert str(caught.value.unconfirmed) in str(caught.value)
 
 
-@pytest.mark.transports("udp", "verbs")
+@pytest.mark.transports("udp", "tcp", "verbs")
 def test_close_gives_up_after_peer_timeout(world):
     near, _ = world.pair(peer_timeout=world.peer_timeout)
     world.far.process.stop()

@@ -32,7 +32,7 @@ def test_both_ends_describe_the_connection(world):
     assert (near.peer, far.peer) == (theirs.address, ours.address)
     assert near.private_data == far.private_data == b""
     for mtu in (near.mtu, far.mtu):
-        assert mtu is None if world.transport == "shm" else mtu >= 256
+        assert mtu is None if world.transport in ("shm", "tcp") else mtu >= 256
 
 
 @pytest.mark.transports("shm")
@@ -53,10 +53,10 @@ def test_auto_follows_an_end_that_names_its_transport(world):
     assert near.transport == far.transport == world.transport
 
 
-@pytest.mark.transports("shm", "verbs")
+@pytest.mark.transports("shm", "tcp", "verbs")
 def test_a_named_transport_never_falls_back(world):
     listener = world.far.listen(transport="udp")
-    with pytest.raises(bw.Unreachable, match=world.transport):
+    with pytest.raises(bw.Unreachable, match=f"(?i){world.transport}"):
         world.near.connect(listener.address)
     with pytest.raises(bw.Timeout):
         listener.accept(timeout=world.moment)

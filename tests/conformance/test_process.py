@@ -117,7 +117,7 @@ def test_ctrl_c_ends_connect(world):
     assert world.near.own(endpoint.connect(address)).transport == world.transport
 
 
-@pytest.mark.transports("udp", "verbs")
+@pytest.mark.transports("udp", "tcp", "verbs")
 def test_ctrl_c_ends_flush_and_close(world, pair):
     near, far = pair
     world.far.process.stop()

@@ -74,7 +74,7 @@ def test_it_waits_for_the_name(world, connect, resolver):
     exchange(world.near.own(call.result()), world.far.accept(listener))
 
 
-@pytest.mark.transports("shm", "udp")
+@pytest.mark.transports("shm", "udp", "tcp")
 def test_it_outlasts_the_retries_of_a_handshake(world):
     ours = world.near.endpoint("127.0.0.1:0", retries=3)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as silent:

@@ -4,7 +4,7 @@ from tests.support import world as worlds
 
 
 def pytest_generate_tests(metafunc):
-    worlds.parametrize(metafunc, ("shm", "udp"))
+    worlds.parametrize(metafunc, ("shm", "udp", "tcp"))
 
 
 @pytest.fixture

@@ -64,7 +64,7 @@ def test_a_peer_is_killed_and_restarted_on_the_same_port(world, isolated, restar
     assert last_memory - memory < 8 * MiB
 
 
-@pytest.mark.transports("udp")
+@pytest.mark.transports("udp", "tcp")
 def test_a_link_that_dies_while_idle_is_noticed(world, veth):
     a, b = veth()
     one, two = world.spawn(a.command()), world.spawn(b.command())
@@ -78,7 +78,7 @@ def test_a_link_that_dies_while_idle_is_noticed(world, veth):
             wait.result(4)
 
 
-@pytest.mark.transports("udp")
+@pytest.mark.transports("udp", "tcp")
 def test_an_outage_shorter_than_peer_timeout_loses_nothing(world, veth):
     a, b = veth()
     one, two = world.spawn(a.command()), world.spawn(b.command())
@@ -96,7 +96,7 @@ def test_an_outage_shorter_than_peer_timeout_loses_nothing(world, veth):
     reading.result()
 
 
-@pytest.mark.transports("udp")
+@pytest.mark.transports("udp", "tcp")
 def test_one_black_holed_peer_of_eight_does_not_slow_the_rest(world, veth):
     a, b = veth()
     one, two = world.spawn(a.command()), world.spawn(b.command())
@@ -115,7 +115,7 @@ def test_one_black_holed_peer_of_eight_does_not_slow_the_rest(world, veth):
         return time.monotonic() - started
 
     before = one.run(work)
-    b.drop("udp dport 7000")
+    b.drop("th dport 7000")
     stuck = one.start(traffic.send_sizes, lost, [MiB] * 20)
     wait_until(lambda: b.counters()["dropped"] > 0)
     assert min(one.run(work) for _ in range(3)) < 3 * before + 0.5

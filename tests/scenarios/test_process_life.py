@@ -75,7 +75,7 @@ def test_an_exception_in_the_main_thread_ends_the_process_quietly(world):
     assert time.monotonic() - float(raised_at) < 5
 
 
-@pytest.mark.transports("udp")
+@pytest.mark.transports("udp", "tcp")
 def test_an_exit_with_a_frozen_peer_has_a_deadline(world):
     sender = world.spawn()
     conn, _ = world.pair(client=sender, peer_timeout=1)

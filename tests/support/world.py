@@ -16,7 +16,7 @@ import burstwire as bw
 from tests.support import objects, peer
 
 #: The transports that join separate processes.
-REAL = ("shm", "udp", "verbs")
+REAL = ("shm", "udp", "tcp", "verbs")
 
 _DEFAULT = ("shm", "udp", "sim")
 _SIM_FAULTS = {"loss": 0.05, "duplicate": 0.05, "reorder": 0.1, "corrupt": 0.01}

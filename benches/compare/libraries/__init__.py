@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 OURS, MPI, ZMQ, ICEORYX, ASYNCIO = "burstwire", "mpi4py", "pyzmq", "iceoryx2", "asyncio"
 TCP, DEFAULT_TCP, POLLED, UNIX = "tcp", "tcp-default", "tcp-polled", "unix"
-ALONE = "selector-alone"
+ALONE, OURS_TCP = "selector-alone", "burstwire-tcp"
 LIMITS = "memcpy", "cache-line", "udp-polled", "udp-trains", "check-alone"
 MEMCPY, CACHE_LINE, UDP_POLLED, UDP_TRAINS, CHECK = LIMITS
 BURSTS = {f"tx_burst={burst}": burst for burst in (1, 8, 200)}
@@ -26,6 +26,7 @@ class Library(NamedTuple):
 LIBRARIES = {
     OURS: Library("ours.Burstwire", "burstwire"),
     ALONE: Library("ours.Burstwire", "burstwire"),
+    OURS_TCP: Library("ours.Burstwire", "burstwire", {"transport": "tcp"}),
     **{name: Library("ours.Burstwire", "burstwire", {"tx_burst": burst}) for name, burst in BURSTS.items()},
     MPI: Library("mpi.Mpi", "mpi4py"),
     ZMQ: Library("zeromq.Zmq", "zmq"),

@@ -14,7 +14,7 @@ class Burstwire(Channel):
         if end.address is None:
             self.listener = self.endpoint.listen()
             end.announce(self.listener.address)
-        self.expected = "shm" if end.same_host else "udp"
+        self.expected = params.get("transport") or ("shm" if end.same_host else "udp")
         self.conn = self.another()
         self.send, self.recv, self.recv_into = self.conn.send, self.conn.recv, self.conn.recv_into
         self.close = self.endpoint.close

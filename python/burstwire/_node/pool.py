@@ -47,7 +47,7 @@ def _opener(function: Callable[P, Hold]) -> Callable[P, Hold]:
 def for_connect(options: Options) -> Hold:
     key = None, options.key()
     with _lock:
-        return _borrow(key) or _share(key, open_endpoint(_ANY, options, _LINGER))
+        return _borrow(key) or _share(key, open_endpoint(_ANY, options, _LINGER, may_listen=False))
 
 
 @_opener

@@ -75,7 +75,12 @@ class Runtime:
     """It has no manager's thread unless it comes from `open_endpoint`."""
 
     def __init__(
-        self, where: address.Address, options: Options, random_bytes: Callable[[int], bytes] | None = None
+        self,
+        where: address.Address,
+        options: Options,
+        random_bytes: Callable[[int], bytes] | None = None,
+        *,
+        may_listen: bool = True,
     ) -> None:
         random_bytes = random_bytes or auth.Entropy()
         self.options = options
@@ -90,7 +95,7 @@ class Runtime:
         self._stopped = _core.Flag()
         endpoint_id = int.from_bytes(random_bytes(8))
         self.core, self._route, transports, offered = _transports.open_all(
-            where, options.transport, options.registry, endpoint_id
+            where, options.transport, options.registry, endpoint_id, may_listen
         )
         # The name of an interface must be read in the endpoint's own network namespace.
         self._ip_address = None if where.is_ib else str(self.route)
@@ -262,11 +267,11 @@ class Runtime:
         return None
 
 
-def open_endpoint(where: address.Address, options: Options, linger: float = 0) -> Hold:
+def open_endpoint(where: address.Address, options: Options, linger: float = 0, *, may_listen: bool = True) -> Hold:
     """`where` is not a name. The result is the endpoint's only hold."""
     if sys.is_finalizing():
         raise InvalidState(f"cannot open an endpoint on {where}: the interpreter is shutting down")
-    hold = Runtime(where, options).hold()
+    hold = Runtime(where, options, may_listen=may_listen).hold()
     hold.value.start(linger)
     return hold
 

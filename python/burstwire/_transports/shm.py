@@ -32,6 +32,9 @@ class SharedMemory(Transport):
         self._core = core
         self.host = _host_identity()
 
+    def obstacle(self, route: _core.Route | None) -> str | None:
+        return "its keepalives need UDP, and the handshake ran over TCP" if route and route.is_tcp else None
+
     def offer(self, session: Session) -> None:
         session.pending.message.fields[Field.HOST] = self.host
         self._core.expect_memory(session.id)

@@ -1,4 +1,4 @@
-"""UDP, which also carries the handshake of every connection to an IP address."""
+"""UDP, which also carries the handshake of a connection to an IP address if it gets through."""
 
 import errno
 import functools
@@ -29,10 +29,12 @@ class Udp(Carrier):
         self._endpoint_id, self._configured_mtu = endpoint_id, configured_mtu
 
     def obstacle(self, route: _core.Route | None) -> str | None:
-        return "the address is on the fabric" if route is not None and route.is_ib else None
+        if route is None or self.carries(route):
+            return None
+        return "the address is on the fabric" if route.is_ib else "the client came by TCP"
 
     def carries(self, route: _core.Route) -> bool:
-        return not route.is_ib
+        return not (route.is_ib or route.is_tcp)
 
     def explain(self, route: _core.Route, code: int) -> str:
         hint = _HINTS.get(code)

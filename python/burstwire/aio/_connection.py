@@ -178,7 +178,7 @@ class Connection:
 
     @property
     def transport(self) -> str:
-        """One of "shm", "udp" and "verbs"."""
+        """One of "shm", "udp", "tcp" and "verbs"."""
         return self._sync.transport
 
     @property

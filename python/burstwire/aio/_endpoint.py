@@ -95,7 +95,7 @@ class Listener:
 
 
 class Endpoint:
-    """One UDP port, for any number of listeners and connections.
+    """One port number, for any number of listeners and connections.
 
     On an IP address it is open at once. On a host name it opens with `await` or `async with`.
     """

@@ -16,7 +16,7 @@ from burstwire.params import _units
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
-TRANSPORTS = ("shm", "udp", "verbs")
+TRANSPORTS = ("shm", "udp", "tcp", "verbs")
 #: The private data with which `burstwire doctor` connects.
 DOCTOR = b"burstwire doctor"
 

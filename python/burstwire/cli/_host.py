@@ -27,7 +27,7 @@ class Host(NamedTuple):
 def examine(transport: str = "auto") -> Host:
     """Opens an endpoint like that of `connect`. It has no listener, and sends nothing."""
     options = Options.read(None, False, transport, {})
-    runtime = Runtime(Address("*", 0), options)
+    runtime = Runtime(Address("*", 0), options, may_listen=False)
     try:
         choice, received = runtime.local.offered, runtime.stats()["socket_buffer"]
     finally:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import burstwire as bw
+from burstwire._transports import NAMES
 from burstwire.cli import _common
 from burstwire.cli._findings import Finding
 from burstwire.cli._host import Host
@@ -16,14 +17,14 @@ _PERF = "`burstwire perf --listen`"
 _PROBE_TIME, _PROBE_STEP = 1.5, 0.02
 #: By a phrase in the error. The first that fits is used.
 _REMEDIES = {
+    "not burstwire": "Another program has that TCP port: check the address, and that the listener runs.",
     "nothing listens": f"Start the listener, or {_PERF}, if none runs there. If one does, see that it is "
-    "bound to this address and port, and that every firewall passes UDP to it.",
+    "bound to this address and port, and that every firewall passes UDP or TCP to it.",
     "no listener for service": "The host answers: correct the /service at the end of the address.",
     "no transport works": "Leave out --transport and BURSTWIRE_TRANSPORT, at both ends.",
     "wire version": "Install the same version of burstwire at both ends.",
     "resolve": "Correct the name, or use the host's IP address.",
-    "": "Check the address and the route, and that every firewall passes this UDP port both ways. "
-    "An open TCP port is not enough.",
+    "": "Check the address and the route, and that every firewall passes this port both ways, for UDP or TCP.",
 }
 
 
@@ -68,18 +69,23 @@ def _authentication(options: dict[str, Any]) -> Finding:
 
 def _transport(host: Host, connection: "bw.Connection") -> Finding:
     chosen, reasons = connection.transport, connection.stats()["passed_over"]
-    order = ("shm", "verbs", "udp")
-    better = {name: reasons.get(name) or host.obstacles[name] for name in order[: order.index(chosen)]}
+    better = {name: reasons.get(name) or host.obstacles[name] for name in NAMES[: NAMES.index(chosen)]}
     summary = "; ".join([f"{chosen} was chosen", *(f"not {name}: {why}" for name, why in better.items())])
     if "verbs" in better and host.obstacles["verbs"] is None:
         advice = "This host has RDMA: run `burstwire doctor` at the other end, and check the fabric between."
         return Finding("transport", "warning", summary, advice)
+    if chosen == "tcp" and "was asked for" not in str(better["udp"]):
+        advice = "It works as it is. UDP connects sooner and recovers faster from loss: let every firewall pass it."
+        return Finding("transport", "warning", summary, advice)
+    if "tcp" in reasons and "was asked for" not in reasons["tcp"] and chosen == "udp":
+        advice = "Clients that UDP does not reach cannot connect: free that TCP port, or update burstwire there."
+        return Finding("transport", "note", f"{summary}; not tcp either: {reasons['tcp']}", advice)
     return Finding("transport", "ok", summary)
 
 
 def _path_mtu(connection: "bw.Connection") -> Finding:
     if connection.mtu is None:
-        return Finding("path_mtu", "ok", "shared memory has none")
+        return Finding("path_mtu", "ok", "the kernel finds it for TCP" if connection.transport == "tcp" else "shared memory has none")
     limit, deadline = connection.limits.mtu, time.monotonic() + _PROBE_TIME
     while connection.mtu < limit and time.monotonic() < deadline:
         time.sleep(_PROBE_STEP)

@@ -1,7 +1,5 @@
 """The active side: making a request, and judging the answers."""
 
-import errno
-
 from burstwire import _core
 from burstwire.cm import auth
 from burstwire.cm.local import LocalEndpoint
@@ -11,18 +9,6 @@ from burstwire.cm.table import State
 from burstwire.cm.transport import Carrier
 from burstwire.errors import AuthError, Error, Rejected, Unreachable, unreachable
 
-#: Failures of a send that end the handshake on that route.
-_FINAL = {
-    errno.EACCES,
-    errno.EADDRNOTAVAIL,
-    errno.EAFNOSUPPORT,
-    errno.ECONNREFUSED,
-    errno.EHOSTUNREACH,
-    errno.EINVAL,
-    errno.ENETUNREACH,
-}
-#: Those among them that a host or a listener which starts later would cure.
-_TRANSIENT = {errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH}
 #: A transport is passed over once this many probes were answered only on the handshake's route.
 #: A listener that answers on neither route is only busy.
 _LONE_ECHOES = 6
@@ -56,15 +42,16 @@ def request(local: LocalEndpoint, handshake: Handshake) -> bytes:
 def take_challenge(local: LocalEndpoint, session: Session, source: _core.Route, message: Message) -> bool:
     """Settles on the route that answered. Returns whether the request should go again at once."""
     handshake, cookie = session.pending, message.get(Field.COOKIE)
-    carrier = local.carrier(session.route)
-    answered = [route for route in handshake.routes if carrier.is_same_peer(route, source)]
-    if cookie == handshake.cookie or len(cookie) > 64 or (handshake.challenges and not answered):
+    carrier = local.carrier(source)
+    asked = [route for route in handshake.routes if carrier.carries(route)]
+    answered = [route for route in asked if carrier.is_same_peer(route, source)]
+    if not asked or cookie == handshake.cookie or len(cookie) > 64 or (handshake.challenges and not answered):
         return False
-    if (route := (answered or handshake.routes)[0]) != session.route:
-        session.route = route
-        terms = local.terms(session.route, handshake.message.terms().service)
+    route = (answered or asked)[0]
+    if route.socket_address != session.route.socket_address:
+        terms = local.terms(route, handshake.message.terms().service)
         handshake.message.fields[Field.TERMS] = terms.pack()
-    handshake.routes, handshake.cookie = [session.route], cookie
+    session.route, handshake.routes, handshake.cookie, handshake.held = route, [route], cookie, None
     handshake.challenges += 1
     # A slow listener answers every retry with another cookie. Those can wait for the timer.
     return handshake.challenges <= 2
@@ -105,7 +92,7 @@ def send_probe(local: LocalEndpoint, session: Session, carrier: Carrier) -> None
     route, fields = carrier.prove(session)
     session.pending.probed = route
     probe = Message(Kind.PROBE, session.remote_id, session.id, fields).pack()
-    local.core.send_control(route, probe)
+    local.core.dial(route, probe)
     # A copy on the handshake's route tells a broken path from a busy listener. The first probe nearly
     # always crosses, so it goes alone.
     if session.retries:
@@ -144,17 +131,3 @@ def rejection_error(handshake: Handshake, message: Message) -> Error:
     if reason in _ERRORS:
         return _ERRORS[reason](text)
     return unreachable(text, transient=reason in (Reason.NO_LISTENER, Reason.WITHDRAWN))
-
-
-def take_failure(handshake: Handshake, carrier: Carrier, route: _core.Route, code: int) -> Error | None:
-    """Strikes off a route that cannot work. Returns an error once none is left."""
-    if code not in _FINAL:
-        return None
-    handshake.routes = [
-        other for other in handshake.routes if other.socket_address[:2] != route.socket_address[:2]
-    ]
-    handshake.transient |= code in _TRANSIENT
-    if handshake.routes:
-        return None
-    cause = carrier.explain(route, code)
-    return unreachable(f"cannot connect to {handshake.dialled}: {cause}", transient=handshake.transient)

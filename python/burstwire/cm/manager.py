@@ -14,6 +14,7 @@ from burstwire import _core, _log, mtu
 from burstwire._core_types import Details, Path
 from burstwire.backoff import Backoff
 from burstwire.cm import auth, client, messages, server
+from burstwire.cm.fallback import Fallback
 from burstwire.cm.local import LocalEndpoint, with_mtu
 from burstwire.cm.messages import Field, Kind, Malformed, Message, Reason, rejection
 from burstwire.cm.session import Outcome, Service, Session
@@ -63,6 +64,7 @@ class Manager:
         self._timers: list[tuple[float, int]] = []
         self._cookies = auth.Cookies(local.random_bytes(32))
         self._cookies_held: dict[_core.Route, tuple[bytes, float]] = {}
+        self._fallback = Fallback(local)
         retrying = 1.5 * local.limits.backoff_cap * (local.limits.retries + 1)
         #: A client that missed our answer asks again with a fresh cookie, for as long as its retries last.
         self._unanswered_wait = min(max(retrying, _TIME_WAIT), _LONGEST_WAIT)
@@ -87,10 +89,12 @@ class Manager:
         if full := self._over_limit():
             outcome.failed(Unreachable(f"cannot connect to {dialled}: this endpoint {full}"))
             return 0
-        session = Session(self._new_id(), routes[0])
+        routes = self._fallback.dialled(routes, id := self._new_id())
+        session = Session(id, routes[0])
         client.prepare(self.local, session, service, private_data, outcome)
         handshake = session.pending
-        handshake.dialled, handshake.routes = dialled, routes
+        handshake.dialled = dialled
+        self._fallback.begin(session, routes, now)
         cookie, received = self._cookies_held.get(routes[0], (b"", 0.0))
         if len(routes) == 1 and now < received + auth.COOKIE_LIFE / 2:
             handshake.cookie = cookie
@@ -193,7 +197,10 @@ class Manager:
         self._send_afresh(session)
 
     def _on_answer(self, session: Session, route: _core.Route, message: Message) -> None:
-        if message.kind is Kind.CHALLENGE:
+        self._fallback.on_answer(session, route, self._now)
+        if message.kind is Kind.CHALLENGE and self._fallback.holds_back(session, route, message):
+            self._send_afresh(session)
+        elif message.kind is Kind.CHALLENGE:
             if client.take_challenge(self.local, session, route, message):
                 if len(self._cookies_held) >= _MAX_COOKIES:
                     self._cookies_held.clear()
@@ -203,6 +210,7 @@ class Manager:
             session.pending.error = client.rejection_error(session.pending, message)
             self._feed(session, Input.REJ)
         elif message.kind is Kind.REP:
+            self._fallback.on_reply(session, route)
             if error := client.take_reply(self.local, session, message, self._now):
                 session.pending.error, session.route, session.remote_id = error, route, message.from_id
                 self._feed(session, Input.UNUSABLE_REP)
@@ -272,21 +280,41 @@ class Manager:
             return
         if session.state is State.PROBING:
             if (carrier := client.on_trial(self.local, session)).carries(route):
-                if code in (errno.EHOSTUNREACH, errno.ECONNREFUSED):
+                if carrier.is_final(code):
                     self._fall_back(session, f"{carrier.medium} has no way to {route}")
             elif code == errno.ECONNREFUSED:
                 text = f"cannot connect to {session.route}: the listener is gone"
                 self._give_up(session, unreachable(text, transient=True))
+        elif code == errno.EPIPE and session.state is not State.REQ_SENT:
+            # The route itself has ended, so nothing more can come by it.
+            if route == session.route:
+                self._feed(session, Input.GIVE_UP)
         elif session.state is not State.REQ_SENT:
             if code == errno.ECONNREFUSED:
                 self._feed(session, Input.GIVE_UP)
-        elif error := client.take_failure(session.pending, self.local.carrier(route), route, code):
-            self._give_up(session, error)
+        else:
+            before = set(session.pending.routes)
+            if error := self._fallback.on_failure(session, route, code):
+                self._give_up(session, error)
+            elif session.pending.held:
+                self._take_held(session)
+            elif not before.issuperset(session.pending.routes):
+                self._send_afresh(session)
+
+    def _take_held(self, session: Session) -> None:
+        held, session.pending.held = session.pending.held, None
+        if held:
+            self._on_answer(session, *held)
 
     def _on_timer(self, session: Session) -> None:
         handshake = session.handshake
         if handshake and handshake.resolving:
             return self._send_afresh(session)
+        if session.state is State.REQ_SENT:
+            if session.pending.held:
+                self._take_held(session)
+                return self._set_timer(session) if session.state is State.REQ_SENT else None
+            self._fallback.on_timer(session, self._now)
         has_retries = session.retries < self.local.limits.retries
         if session.state is State.PROBING and client.probe_has_failed(session.pending, has_retries):
             medium = client.on_trial(self.local, session).medium
@@ -296,8 +324,9 @@ class Manager:
             self.local.counters["handshake_retries"] += session.state in RETRYING
             self._feed(session, Input.TIMEOUT)
         elif session.state in DIALLING:
-            hint = self.local.carrier(session.route).silence_hint
-            tries = f"{session.retries + 1} tries; is the host up, and {hint}?"
+            carrier = self.local.carrier(session.route)
+            tries = f"{session.retries + 1} tries{self._fallback.postscript(session, carrier)}"
+            tries += f"; is the host up, and {carrier.silence_hint}?"
             text = f"cannot connect to {session.pending.dialled}: no answer to {tries}"
             self._give_up(session, unreachable(text, transient=True))
         else:
@@ -393,7 +422,7 @@ class Manager:
             else:
                 request = client.request(self.local, handshake)
                 for route in handshake.routes:
-                    self.local.core.send_control(route, request)
+                    self.local.core.dial(route, request)
         except Unusable as why:
             self._fall_back(session, str(why))
 

@@ -58,6 +58,8 @@ class Field(IntEnum):
     #: The sender's RC queue pair, and in an RC_REP the one that asked.
     LANE = 9
     ANSWERS = 10
+    #: The port of the client's endpoint, for a route that has another.
+    PORT = 30
     #: These two come last, and are no part of the transcript.
     COOKIE = 254
     PROOF = 255

@@ -58,11 +58,13 @@ def admit(
     """
     theirs, private_data = request.terms(), request.get(Field.PRIVATE_DATA)
     ours = local.terms(session.route, theirs.service)
-    answer = _ask(service, Request(str(session.route), private_data)) if choice.usable else b""
+    origin = local.carrier(session.route).origin(session.route, request)
+    answer = _ask(service, Request(str(origin), private_data)) if choice.usable else b""
     reply = Message(
         Kind.REP, session.remote_id, session.id, {Field.TERMS: ours.pack(), Field.PRIVATE_DATA: answer}
     )
     session.handshake = handshake = Handshake(service.reserve(), reply, choice, local.agree(ours, theirs))
+    handshake.first_route = origin
     local.set_up(session, lambda transport: transport.answer(session, request))
     if not handshake.choice.usable:
         why = f"no transport works (as the listener sees it, {handshake.choice.explain()})"

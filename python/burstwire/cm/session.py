@@ -54,12 +54,22 @@ class Handshake:
         #: On a client, the address as it was given, and the routes that may still answer.
         self.dialled = ""
         self.routes: list[_core.Route] = []
+        #: The routes that it began with, and when.
+        self.dialled_routes: list[_core.Route] = []
+        self.began = 0.0
+        #: By carrier: the `errno` and the likely cause of the last route that was struck off.
+        self.failures: dict[str, tuple[int, str]] = {}
+        #: Whether the stand-ins have failed for good.
+        self.has_no_stand_in = False
+        #: A stand-in's CHALLENGE while it waits for one more try of the dialled routes, and whether one has.
+        self.held: tuple[_core.Route, Message] | None = None
+        self.has_held = False
         #: Whether a route was struck off only because its host or port is not up yet.
         self.transient = False
         self.cookie = b""
         self.challenges = 0
         self.error: Exception | None = None
-        #: Where the handshake ran, if the connection has moved to another carrier since.
+        #: What the peer is called, if not by its route: where the handshake ran, or the client's `origin`.
         self.first_route: _core.Route | None = None
         #: Whether the REQ or PROBE is held back while its carrier looks the route up.
         self.resolving = False
@@ -103,7 +113,7 @@ class Session:
         self.due: float | None = None
 
     def move_to(self, route: _core.Route) -> None:
-        self.pending.first_route, self.route = self.route, route
+        self.pending.first_route, self.route = self.pending.first_route or self.route, route
 
     @property
     def pending(self) -> Handshake:

@@ -12,6 +12,7 @@ A handshake narrows the transports down in these steps, and the client then take
 Only the manager's thread calls the steps. They must not wait, or release the GIL.
 """
 
+import errno
 import os
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -19,6 +20,16 @@ from typing import ClassVar
 from burstwire import _core
 from burstwire.cm.messages import Malformed, Message
 from burstwire.cm.session import Session
+
+_FINAL = {
+    errno.EACCES,
+    errno.EADDRNOTAVAIL,
+    errno.EAFNOSUPPORT,
+    errno.ECONNREFUSED,
+    errno.EHOSTUNREACH,
+    errno.EINVAL,
+    errno.ENETUNREACH,
+}
 
 
 class Unusable(Exception):
@@ -35,6 +46,10 @@ class Transport(ABC):
 
     def obstacle(self, route: _core.Route | None) -> str | None:
         """Why it is of no use at present, to any peer or to the one whose handshake runs over `route`."""
+        return None
+
+    def listen(self, address: str) -> None:
+        """The endpoint is getting a listener, on any thread and under the endpoint's lock. Raises `BindError`."""
         return None
 
     def offer(self, session: Session) -> None:
@@ -107,6 +122,18 @@ class Carrier(Transport):
     def is_same_peer(self, dialled: _core.Route, source: _core.Route) -> bool:
         """Whether a packet from `source` comes from the address that was dialled."""
         return dialled.socket_address == source.socket_address
+
+    def origin(self, source: _core.Route, request: Message) -> _core.Route:
+        """The address by which a listener names the client whose REQ has come from `source`."""
+        return source
+
+    def stand_in(self, route: _core.Route, id: int) -> _core.Route | None:
+        """Its own way to the listener that `route` leads to, for the session `id`, if the address gives one."""
+        return None
+
+    def is_final(self, code: int) -> bool:
+        """Whether a send's failure with this `errno` ends the handshake on that route."""
+        return code in _FINAL
 
     def explain(self, route: _core.Route, code: int) -> str:
         """The likely causes of a send's failure with this `errno`."""

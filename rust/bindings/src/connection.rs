@@ -405,7 +405,7 @@ impl Connection {
         &self.details.transport
     }
 
-    /// The size of the datagrams in use, or None on shared memory.
+    /// The size of the datagrams in use, or None on shared memory and TCP.
     #[getter]
     fn mtu<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         self.core(py)?.mtu().map(|mtu| int(py, mtu as u64)).transpose()

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 
 use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::lock;
+use burstwire_core::sys::tcp::TcpSocket;
 use burstwire_core::transport::datagram::device::udp::{Udp, link_mtu};
 use burstwire_core::transport::datagram::device::{self as core, Address, IbAddress};
 use pyo3::exceptions::{PyOSError, PyValueError};
@@ -52,6 +53,17 @@ impl Route {
         Ok(Self(Address::Ib(IbAddress { gid, lid, queue_pair, service_level, needs_grh: false })))
     }
 
+    /// The way to the same port over TCP, by a socket that `Endpoint.dial` opens for the connection `id`.
+    fn over_tcp(&self, id: u64) -> Self {
+        let Address::Ip { remote, .. } = self.0 else { return *self };
+        Self(Address::Tcp { remote, socket: id })
+    }
+
+    #[getter]
+    fn is_tcp(&self) -> bool {
+        matches!(self.0, Address::Tcp { .. })
+    }
+
     #[getter]
     fn needs_grh(&self) -> bool {
         matches!(self.0, Address::Ib(to) if to.needs_grh)
@@ -72,7 +84,7 @@ impl Route {
     #[getter]
     fn socket_address(&self) -> (String, u32, u32) {
         match self.0 {
-            Address::Ip { remote, .. } => {
+            Address::Ip { remote, .. } | Address::Tcp { remote, .. } => {
                 let scope_id = if let SocketAddr::V6(remote) = remote { remote.scope_id() } else { 0 };
                 (remote.ip().to_string(), remote.port().into(), scope_id)
             }
@@ -125,6 +137,32 @@ impl Device {
     }
 
     /// Gives the device back, unless an endpoint has it.
+    fn close(&self, py: Python<'_>) {
+        self.take(py).ok();
+    }
+}
+
+/// A TCP port that is bound, and that `Endpoint.listen_tcp` may take.
+#[pyclass(frozen, module = "burstwire._core")]
+pub struct TcpPort(Local<Mutex<Option<TcpSocket>>>);
+
+impl TcpPort {
+    pub fn take(&self, py: Python<'_>) -> PyResult<TcpSocket> {
+        let socket = lock(own(py, &self.0, "TCP port")?).take();
+        socket.ok_or_else(|| PyValueError::new_err("the TCP port is closed, or belongs to an endpoint"))
+    }
+}
+
+#[pymethods]
+impl TcpPort {
+    /// It has the address and the number of a UDP port.
+    #[new]
+    fn new(beside: Route) -> PyResult<Self> {
+        let Address::Ip { remote, .. } = beside.0 else { return Err(PyValueError::new_err("that is no IP address")) };
+        Ok(Self(Local::new(Mutex::new(Some(TcpSocket::bind(remote).map_err(os_error)?)))))
+    }
+
+    /// Gives the port back, unless an endpoint has it.
     fn close(&self, py: Python<'_>) {
         self.take(py).ok();
     }

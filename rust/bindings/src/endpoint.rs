@@ -18,7 +18,7 @@ use crate::adapter::{Adapter, LaneEnd};
 use crate::arguments::Seconds;
 use crate::blocking::{block, deadline, nanoseconds};
 use crate::connection::{Connection, Details};
-use crate::device::{Device, Route, os_error};
+use crate::device::{Device, Route, TcpPort, os_error};
 use crate::errors::own;
 use crate::green::{self, Hub};
 use crate::returns::{log_warnings, release};
@@ -144,6 +144,15 @@ impl Endpoint {
 
     fn send_control(&self, py: Python<'_>, route: Route, message: &[u8]) -> PyResult<()> {
         self.core(py).map(|core| core.send_control(route.0, message))
+    }
+
+    /// `send_control` for a client, which opens the route's TCP socket if it has one and that is not open.
+    fn dial(&self, py: Python<'_>, route: Route, message: &[u8]) -> PyResult<()> {
+        self.core(py).map(|core| core.dial(route.0, message))
+    }
+
+    fn listen_tcp(&self, py: Python<'_>, port: &TcpPort) -> PyResult<()> {
+        self.core(py)?.listen_tcp(port.take(py)?).map_err(os_error)
     }
 
     fn ticket(&self, py: Python<'_>) -> PyResult<u32> {

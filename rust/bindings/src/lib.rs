@@ -38,7 +38,7 @@ mod _core {
         adapter::Adapter,
         arguments::{check_limit, check_timeout},
         connection::Connection,
-        device::{Device, Route},
+        device::{Device, Route, TcpPort},
         endpoint::Endpoint,
         errors::{begin_exit, end_if_exiting},
         life::Guard,

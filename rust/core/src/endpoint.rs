@@ -2,13 +2,14 @@
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 
 use crate::buffer::Returns;
 use crate::connection::{Connection, Terms};
 use crate::operation::outgoing::Ending;
 use crate::progress::Progress;
+use crate::sys::tcp::TcpSocket;
 use crate::sys::time::{Clock, MILLISECOND};
 use crate::sys::{self, lock, reserve};
 use crate::transport::datagram::completion::{QueuePair, QueueSizes};
@@ -18,6 +19,7 @@ use crate::transport::datagram::engine::{Engine, Event, PeerPath};
 use crate::transport::datagram::hub::Hub;
 use crate::transport::rdma::Rdma;
 use crate::transport::shm::Host;
+use crate::transport::tcp::Sockets;
 use crate::transport::{Link, datagram};
 use crate::wake::signal::Signal;
 use crate::wake::wait::{Deadline, Step, Wait, Waitable};
@@ -43,10 +45,14 @@ pub struct Endpoint {
     pub shm: Option<Arc<Host>>,
     /// Until the endpoint stops.
     fabric: Mutex<Option<Arc<Fabric>>>,
+    /// From the first use of TCP on.
+    sockets: OnceLock<Arc<Sockets>>,
+    peer_timeout: u64,
     pub returns: Arc<Returns>,
     events: Arc<Signal>,
     progress: Arc<Progress>,
     threads: Mutex<Vec<JoinHandle<()>>>,
+    is_stopped: Mutex<bool>,
 }
 
 impl Endpoint {
@@ -78,9 +84,12 @@ impl Endpoint {
             hub,
             shm,
             fabric: fabric.into(),
+            sockets: OnceLock::new(),
+            peer_timeout: config.peer_timeout,
             returns,
             events,
             threads: Mutex::default(),
+            is_stopped: false.into(),
         });
         if matches!(endpoint.hub.clock, Clock::Real) {
             let (hub, progress) = (endpoint.hub.clone(), endpoint.progress.clone());
@@ -110,6 +119,42 @@ impl Endpoint {
         thread.map(|thread| lock(&self.threads).push(thread))
     }
 
+    /// Starts TCP's thread at the first call.
+    fn sockets(&self) -> io::Result<&Arc<Sockets>> {
+        // The lock keeps two first calls apart, and keeps `stop` from missing the thread.
+        let is_stopped = lock(&self.is_stopped);
+        if let Some(sockets) = self.sockets.get() {
+            return Ok(sockets);
+        }
+        let own = self.hub.inspect(|engine, _| Some(engine.queue_pairs.first_mut()?.device().local_address()));
+        let (Some(Address::Ip { remote: own, .. }), false) = (own, *is_stopped) else {
+            return Err(io::Error::from_raw_os_error(libc::EADDRNOTAVAIL));
+        };
+        let sockets = Sockets::new(self.hub.clone(), own, self.peer_timeout)?;
+        if matches!(self.hub.clock, Clock::Real) {
+            let sockets = sockets.clone();
+            self.spawn("burstwire-tcp", move || sockets.run())?;
+        }
+        Ok(self.sockets.get_or_init(|| sockets))
+    }
+
+    /// Takes handshakes over TCP too, on a socket that is bound.
+    pub fn listen_tcp(&self, socket: TcpSocket) -> io::Result<()> {
+        self.sockets()?.listen(socket)
+    }
+
+    /// `send_control` for a client, which first opens the TCP socket that `to` names, if that is not open.
+    pub fn dial(&self, to: Address, message: &[u8]) {
+        let Address::Tcp { remote, socket } = to else { return self.send_control(to, message) };
+        if let Err(error) = self.sockets().and_then(|sockets| sockets.dial(remote, socket, message)) {
+            self.report_undelivered(to, error.raw_os_error().unwrap_or(libc::EIO), message);
+        }
+    }
+
+    fn report_undelivered(&self, to: Address, errno: i32, message: &[u8]) {
+        self.hub.inspect(|engine, _| engine.report(Event::Undelivered { to, errno, message: message.into() }));
+    }
+
     pub fn fabric(&self) -> Option<Arc<Fabric>> {
         lock(&self.fabric).clone()
     }
@@ -126,10 +171,17 @@ impl Endpoint {
     }
 
     pub fn send_control(&self, to: Address, message: &[u8]) {
-        self.hub.change(|engine, _| engine.send_control(to, message));
+        if !matches!(to, Address::Tcp { .. }) {
+            return self.hub.change(|engine, _| engine.send_control(to, message));
+        }
+        match self.sockets.get().and_then(|sockets| sockets.get(&to)) {
+            Some(socket) => socket.send_control(message, false),
+            None => self.report_undelivered(to, libc::EPIPE, message),
+        }
     }
 
     pub fn take_events(&self) -> Vec<Event> {
+        self.sockets.get().inspect(|sockets| sockets.count_manager_round());
         self.hub.inspect(|engine, _| engine.take_events())
     }
 
@@ -155,10 +207,11 @@ impl Endpoint {
     /// In virtual time: does one round of the work of each thread, and returns when the next is needed.
     pub fn drive(&self) -> u64 {
         self.shm.iter().for_each(|host| host.poll());
+        let has_changed = self.sockets.get().is_some_and(|sockets| sockets.round(false));
         let due = self.progress.round();
         self.hub.change(|engine, now| {
             engine.end_burst();
-            let is_busy = engine.poll(now) || !self.progress.watches.inbox.is_empty();
+            let is_busy = engine.poll(now) || has_changed || !self.progress.watches.inbox.is_empty();
             if is_busy { now } else { engine.deadline(now).min(due) }
         })
     }
@@ -183,7 +236,7 @@ impl Endpoint {
         let (signal, loss) = shared.ok_or_else(|| io::Error::other("the endpoint is closed"))?;
         let entry = datagram::Link { hub: self.hub.clone(), id, signal, loss };
         let knock = Watch::new(id, self.progress.watches.inbox.clone());
-        let link = Link::establish(transport, entry, path, knock.clone(), self.shm.as_ref(), self.fabric())?;
+        let link = Link::establish(transport, entry, path, knock.clone(), self.shm.as_ref(), self.fabric(), self.sockets.get())?;
         let connection = Arc::new(Connection::new(name, link, terms, self.progress.clone(), knock));
         self.progress.add(id, &connection);
         Ok(connection)
@@ -194,6 +247,7 @@ impl Endpoint {
         if let Some(host) = &self.shm {
             host.discard(id);
         }
+        self.sockets.get().inspect(|sockets| sockets.discard(id));
         self.hub.change(|engine, _| engine.remove(id));
     }
 
@@ -244,7 +298,9 @@ impl Endpoint {
     /// Aborts what is left, and gives back the port and the threads.
     pub fn stop(&self) {
         self.abort_connections();
+        *lock(&self.is_stopped) = true;
         self.hub.stop();
+        self.sockets.get().inspect(|sockets| sockets.stop());
         self.progress.stop();
         self.shm.iter().for_each(|host| host.close());
         for thread in std::mem::take(&mut *lock(&self.threads)) {
@@ -258,7 +314,8 @@ impl Endpoint {
 
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
         let read_ahead = vec![("read_ahead_bytes", self.progress.budget.claimed())];
-        [self.hub.inspect(|engine, _| engine.counters()), read_ahead].concat()
+        let tcp = self.sockets.get().map(|sockets| sockets.stats()).unwrap_or_default().list();
+        [self.hub.inspect(|engine, _| engine.counters()), tcp, read_ahead].concat()
     }
 }
 

@@ -34,7 +34,7 @@ impl Connection {
             self.link.entry().report_unsent(0, cause.clone());
             return Err(cause);
         }
-        self.sending(|side| side.unseen_failure()).map_or_else(|| self.link.entry().confirm(position), Err)
+        self.sending(|side| side.unseen_failure()).map_or_else(|| self.link.confirm(position), Err)
     }
 
     /// What a flush or a close raises when its wait has ended in `error`.

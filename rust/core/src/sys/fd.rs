@@ -74,6 +74,13 @@ impl Timer {
     }
 }
 
+/// Sleeps until one of the descriptors is readable.
+pub fn await_readable(descriptors: [Option<RawFd>; 2]) {
+    let mut set = descriptors.map(|fd| libc::pollfd { fd: fd.unwrap_or(-1), events: libc::POLLIN, revents: 0 });
+    // SAFETY: the kernel writes only within the two entries.
+    unsafe { libc::poll(set.as_mut_ptr(), 2, -1) };
+}
+
 pub struct Epoll(Fd);
 
 impl Epoll {
@@ -83,15 +90,30 @@ impl Epoll {
     }
 
     pub fn add(&self, fd: RawFd) -> io::Result<()> {
-        self.control(libc::EPOLL_CTL_ADD, fd)
+        self.control(libc::EPOLL_CTL_ADD, fd, libc::EPOLLIN, 0)
+    }
+
+    /// Makes `take_changes` give `token` once for each time that the socket has gained data or room, or has ended.
+    pub fn add_socket(&self, fd: RawFd, token: u64) -> io::Result<()> {
+        let events = libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLRDHUP | libc::EPOLLET;
+        self.control(libc::EPOLL_CTL_ADD, fd, events, token)
+    }
+
+    /// A bounded batch of tokens, each with whether its socket has ended. It does not wait.
+    pub fn take_changes(&self) -> impl ExactSizeIterator<Item = (u64, bool)> + use<> {
+        let mut events = [libc::epoll_event { events: 0, u64: 0 }; 32];
+        // SAFETY: there is room for as many events as are asked for.
+        let count = unsafe { libc::epoll_wait(self.raw(), events.as_mut_ptr(), events.len() as _, 0) };
+        let ended = (libc::EPOLLRDHUP | libc::EPOLLHUP | libc::EPOLLERR) as u32;
+        events.into_iter().take(count.max(0) as usize).map(move |event| (event.u64, event.events & ended != 0))
     }
 
     pub fn remove(&self, fd: RawFd) -> io::Result<()> {
-        self.control(libc::EPOLL_CTL_DEL, fd)
+        self.control(libc::EPOLL_CTL_DEL, fd, 0, 0)
     }
 
-    fn control(&self, operation: i32, fd: RawFd) -> io::Result<()> {
-        let mut event = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
+    fn control(&self, operation: i32, fd: RawFd, events: i32, token: u64) -> io::Result<()> {
+        let mut event = libc::epoll_event { events: events as u32, u64: token };
         // SAFETY: the kernel only reads `event`.
         checked(unsafe { libc::epoll_ctl(self.raw(), operation, fd, &mut event) }).map(drop)
     }

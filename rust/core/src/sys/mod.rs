@@ -12,6 +12,7 @@ pub mod memory;
 pub mod reserve;
 #[cfg_attr(all(test, feature = "loom"), path = "../models/sync.rs")]
 pub(crate) mod sync;
+pub mod tcp;
 pub mod time;
 pub mod word;
 

@@ -12,13 +12,24 @@ const AUDIT_TICKS: u64 = 16;
 /// With more peers than this, pings start later.
 const FEW_PEERS: usize = 64;
 
-/// A link that carries its own messages, and relies on the endpoint's keepalives to learn of its peer's death.
+/// A link that carries its own messages, and leaves it to its entry in the engine to tell how it has ended.
 pub trait Monitored: Send + Sync {
     fn fail(&self, reason: Error);
     /// Whether the peer closed in good order, so that its going away is no loss.
     fn peer_has_closed(&self) -> bool;
     /// Whether the peer has written or read anything since this was last asked.
     fn peer_has_moved(&self) -> bool;
+
+    /// The bytes in messages that the peer has not confirmed, if there are such messages.
+    fn unconfirmed(&self) -> Option<u64> {
+        None
+    }
+    /// Whether the link's part of a close is done.
+    fn is_finished(&self) -> bool {
+        true
+    }
+    /// The engine has forgotten the connection. With `reset`, the peer is to take that for a loss.
+    fn release(&self, _reset: bool) {}
 }
 
 /// What one tick concludes about a peer.

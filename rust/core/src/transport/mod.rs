@@ -6,8 +6,10 @@
 
 pub mod datagram;
 mod liveness;
+pub mod protection;
 pub mod rdma;
 pub mod shm;
+pub mod tcp;
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -18,6 +20,7 @@ use self::datagram::device::ud::Fabric;
 use self::datagram::engine::PeerPath;
 use self::rdma::{Lender, Rdma};
 use self::shm::{Consumer, Host, Producer, Segment, State};
+use self::tcp::Socket;
 use crate::buffer::SendBuffer;
 use crate::record::{Geometry, Reader, Receiving, Sending, Sink, Source, Target, Writer};
 use crate::wake::signal::Observer;
@@ -25,11 +28,13 @@ use crate::wake::wait::{Interest, Step};
 use crate::wake::watch::Poller;
 use crate::{Error, Result};
 
-/// Every kind has an entry in the datagram engine, which carries its keepalives and its close.
+/// Every kind has an entry in the datagram engine, which knows how it has ended. But for TCP, that also
+/// carries its keepalives and its close.
 pub(crate) enum Link {
     Shm(datagram::Link, Arc<Host>, Arc<Segment>),
     Datagram(datagram::Link),
     Rdma(datagram::Link, Arc<Rdma>),
+    Tcp(datagram::Link, Arc<Socket>),
 }
 
 impl Link {
@@ -42,10 +47,17 @@ impl Link {
         knock: Arc<dyn Observer>,
         host: Option<&Arc<Host>>,
         fabric: Option<Arc<Fabric>>,
+        sockets: Option<&Arc<tcp::Sockets>>,
     ) -> io::Result<Self> {
         let (id, signal) = (entry.id, entry.signal.clone());
         host.iter().filter(|_| transport != "shm").for_each(|host| host.discard(id));
+        // A listener would give the handshake up if its socket ended before the RTU came by verbs.
+        sockets.iter().filter(|_| !matches!(transport, "tcp" | "verbs")).for_each(|sockets| sockets.discard(id));
         let link = match (transport, host, fabric, path.route) {
+            ("tcp", ..) => {
+                let sockets = sockets.ok_or_else(|| io::Error::other("the endpoint has no TCP"))?;
+                Self::Tcp(entry, sockets.establish(id, &path.route, knock.clone())?)
+            }
             ("shm", Some(host), ..) => Self::Shm(entry, host.clone(), host.take(id, signal, knock.clone())?),
             ("udp" | "sim", ..) => Self::Datagram(entry),
             ("verbs", _, Some(fabric), Address::Ib(peer)) => {
@@ -54,6 +66,7 @@ impl Link {
             _ => return Err(io::Error::other(format!("the endpoint has no {transport} to {}", path.route))),
         };
         let monitored = link.segment().map(|segment| segment.clone() as _);
+        let monitored = monitored.or(link.socket().map(|socket| socket.clone() as _));
         link.entry().hub.change(|engine, now| engine.establish(id, path, monitored, now));
         link.entry().set_knock(knock);
         Ok(link)
@@ -61,12 +74,16 @@ impl Link {
 
     /// The part that all kinds share: the connection's signal, what is confirmed, and the state of the close.
     pub fn entry(&self) -> &datagram::Link {
-        let (Self::Shm(entry, ..) | Self::Datagram(entry) | Self::Rdma(entry, _)) = self;
+        let (Self::Shm(entry, ..) | Self::Datagram(entry) | Self::Rdma(entry, _) | Self::Tcp(entry, _)) = self;
         entry
     }
 
     fn segment(&self) -> Option<&Arc<Segment>> {
         if let Self::Shm(.., segment) = self { Some(segment) } else { None }
+    }
+
+    fn socket(&self) -> Option<&Arc<Socket>> {
+        if let Self::Tcp(_, socket) = self { Some(socket) } else { None }
     }
 
     pub fn rdma(&self) -> Option<&Arc<Rdma>> {
@@ -86,6 +103,7 @@ impl Link {
                 (Sender::Shm(Producer::new(segment.clone())), Receiver::Shm(Consumer::new(segment.clone())))
             }
             Self::Datagram(link) => (Sender::Datagram(link.clone()), Receiver::Datagram(link.clone())),
+            Self::Tcp(_, socket) => (Sender::Tcp(socket.clone()), Receiver::Tcp(socket.clone())),
             Self::Rdma(link, rdma) => {
                 reader.allow_offers();
                 (
@@ -99,8 +117,18 @@ impl Link {
 
     /// Does the work that might unblock a caller. On shared memory, only the peer can.
     pub fn drive(&self) {
-        if self.segment().is_none() {
-            self.entry().hub.drive();
+        match self {
+            Self::Shm(..) => {}
+            Self::Datagram(link) | Self::Rdma(link, _) => link.hub.drive(),
+            Self::Tcp(_, socket) => socket.drive(),
+        }
+    }
+
+    /// Done once the peer holds the stream up to `position`. If that is `None`, it becomes the present end.
+    pub fn confirm(&self, position: &mut Option<u64>) -> Result<Step<()>> {
+        match self.socket() {
+            Some(socket) => socket.confirm(position),
+            None => self.entry().confirm(position),
         }
     }
 
@@ -116,9 +144,10 @@ impl Link {
     }
 
     pub fn sleep(&self, interest: Interest, ticket: u32, timeout_ns: u64) -> bool {
-        match self.segment() {
-            Some(segment) => segment.sleep(interest, ticket, timeout_ns),
-            None => self.entry().sleep(ticket, timeout_ns),
+        match self {
+            Self::Shm(.., segment) => segment.sleep(interest, ticket, timeout_ns),
+            Self::Datagram(link) | Self::Rdma(link, _) => link.sleep(ticket, timeout_ns),
+            Self::Tcp(link, socket) => socket.sockets.parked(|| link.signal.sleep(ticket, timeout_ns)),
         }
     }
 
@@ -135,7 +164,11 @@ impl Link {
 
     /// What must be polled for changes to reach the connection's signal.
     pub fn poller(&self) -> Arc<dyn Poller> {
-        if let Self::Shm(_, host, _) = self { host.clone() } else { self.entry().hub.clone() }
+        match self {
+            Self::Shm(_, host, _) => host.clone(),
+            Self::Datagram(link) | Self::Rdma(link, _) => link.hub.clone(),
+            Self::Tcp(_, socket) => socket.sockets.clone(),
+        }
     }
 
     /// Makes every thread and watch set of this process look at the connection again.
@@ -146,8 +179,11 @@ impl Link {
 
     /// Tells the peer that nothing more is read, while the outgoing stream goes on.
     pub fn stop_reading(&self) {
-        self.segment()
-            .map_or_else(|| self.entry().stop_reading(), |segment| segment.set_state(State::Closed));
+        match self {
+            Self::Shm(.., segment) => segment.set_state(State::Closed),
+            Self::Datagram(link) | Self::Rdma(link, _) => link.stop_reading(),
+            Self::Tcp(_, socket) => socket.stop_reading(),
+        }
     }
 
     /// Ends the outgoing stream, and tells the peer that nothing more is read.
@@ -162,12 +198,17 @@ impl Link {
             Sender::Datagram(link) | Sender::Rdma(link, _) => {
                 link.close(|sink| writer.end(sink, Error::CLOSED))
             }
+            Sender::Tcp(socket) => {
+                socket.close(|sink| writer.end(sink, Error::CLOSED));
+                self.entry().close(|_| {});
+            }
         }
     }
 
     /// Delivers what has been written. The peer then takes the connection for lost.
     pub fn crash(&self) {
         self.segment().inspect(|segment| segment.set_state(State::Aborted));
+        self.socket().inspect(|socket| socket.crash());
         self.entry().reset_when_delivered();
     }
 
@@ -183,7 +224,7 @@ impl Link {
                 segment.detach();
                 host.retire(segment);
             }
-            Self::Datagram(_) => {}
+            Self::Datagram(_) | Self::Tcp(..) => {}
             Self::Rdma(_, rdma) => rdma.close(),
         }
         self.entry().signal.notify();
@@ -191,13 +232,14 @@ impl Link {
 
     /// The size of the datagrams that carry the messages, while any do.
     pub fn mtu(&self) -> Option<usize> {
-        self.segment().map_or_else(|| self.entry().mtu(), |_| None)
+        if let Self::Datagram(link) | Self::Rdma(link, _) = self { link.mtu() } else { None }
     }
 
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
         match self {
             Self::Shm(..) => Vec::new(),
             Self::Datagram(link) => link.counters(),
+            Self::Tcp(link, _) => vec![("unconfirmed_bytes", link.unconfirmed().unwrap_or(0))],
             Self::Rdma(link, rdma) => [link.counters(), rdma.counters()].concat(),
         }
     }
@@ -207,6 +249,7 @@ pub(crate) enum Sender {
     Shm(Producer),
     Datagram(datagram::Link),
     Rdma(datagram::Link, Lender),
+    Tcp(Arc<Socket>),
 }
 
 impl Sender {
@@ -219,6 +262,7 @@ impl Sender {
                 |ring| writer.try_write(ring, parts),
             ),
             (Self::Datagram(link) | Self::Rdma(link, _), [message]) => link.try_write(writer, message),
+            (Self::Tcp(socket), _) => socket.try_write(writer, parts),
             (sender, _) => sender.with_sink(|sink| writer.try_write(sink, parts)).unwrap_or(false),
         }
     }
@@ -234,6 +278,7 @@ impl Sender {
             Self::Datagram(link) | Self::Rdma(link, _) => {
                 link.write(|sink| writer.try_write_each(sink, messages)).unwrap_or(0)
             }
+            Self::Tcp(socket) => socket.write(|sink| writer.try_write_each(sink, messages)),
         }
     }
 
@@ -241,6 +286,7 @@ impl Sender {
         match self {
             Self::Shm(ring) => Ok(ring.writing(|ring| action(ring))),
             Self::Datagram(link) | Self::Rdma(link, _) => link.write(|sink| action(sink)),
+            Self::Tcp(socket) => Ok(socket.write(|sink| action(sink))),
         }
     }
 
@@ -259,6 +305,7 @@ impl Sender {
             Self::Rdma(link, lender) if writer.is_long(message) => unsafe {
                 lender.step(link, writer, message, buffer)
             },
+            Self::Tcp(socket) => socket.step(writer, message, buffer),
             _ => self.with_sink(|sink| writer.step(sink, message, buffer))?,
         }
     }
@@ -275,6 +322,7 @@ pub(crate) enum Receiver {
     Shm(Consumer),
     Datagram(datagram::Link),
     Rdma(datagram::Link, Arc<Rdma>),
+    Tcp(Arc<Socket>),
 }
 
 impl Receiver {
@@ -296,6 +344,7 @@ impl Receiver {
                 reader.try_read(ring, target, limit)
             }
             Self::Datagram(link) | Self::Rdma(link, _) => link.try_read(reader, target, limit),
+            Self::Tcp(socket) => socket.try_read(reader, target, limit),
         }
     }
 
@@ -303,6 +352,7 @@ impl Receiver {
         match self {
             Self::Shm(ring) => action(ring),
             Self::Datagram(link) | Self::Rdma(link, _) => link.read(|source| action(source))?,
+            Self::Tcp(socket) => socket.read(action),
         }
     }
 
@@ -311,6 +361,7 @@ impl Receiver {
         match self {
             Self::Shm(ring) => ring.is_backlogged(),
             Self::Datagram(link) | Self::Rdma(link, _) => link.is_backlogged(),
+            Self::Tcp(socket) => socket.is_backlogged(),
         }
     }
 

@@ -23,6 +23,11 @@ pub enum Address {
         local: Option<IpAddr>,
     },
     Ib(IbAddress),
+    /// One TCP socket, which no device reaches. `socket` tells those to one `remote` apart.
+    Tcp {
+        remote: SocketAddr,
+        socket: u64,
+    },
 }
 
 /// A UD queue pair. On RoCE the LID is 0. Within an InfiniBand subnet the GID may be `::`, for unknown.
@@ -47,6 +52,7 @@ impl std::fmt::Display for Address {
                 }
             }
             Self::Ip { remote, .. } => remote.fmt(f),
+            Self::Tcp { remote, .. } => Self::Ip { remote, local: None }.fmt(f),
             Self::Ib(IbAddress { gid, lid, queue_pair, .. }) => {
                 let lid = if lid == 0 { String::new() } else { format!("{lid}@") };
                 match gid.to_canonical() {

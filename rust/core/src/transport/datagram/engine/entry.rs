@@ -10,6 +10,7 @@ use crate::transport::datagram::device::Address;
 use crate::transport::datagram::reliable::Channel;
 use crate::transport::datagram::reliable::blocks::BlockPool;
 use crate::transport::liveness::Monitored;
+use crate::transport::protection::Keys;
 use crate::wake::signal::{Observer, Signal};
 use crate::{Error, Result};
 
@@ -27,11 +28,13 @@ pub struct Entry {
     pub peer: Option<u64>,
     pub channel: Channel,
     /// A link that carries the messages itself. The entry then only keeps watch on the peer.
-    pub(super) monitored: Option<Arc<dyn Monitored>>,
+    pub monitored: Option<Arc<dyn Monitored>>,
+    /// Until the connection is established, for a link that seals what it carries itself.
+    pub keys: Option<Box<Keys>>,
     pub signal: Arc<Signal>,
     /// Hears when the peer may be waiting for the program to read.
     pub knock: Option<Arc<dyn Observer>>,
-    window: u64,
+    pub window: u64,
     pub failure: Option<Error>,
     /// The bytes of transfers that never reached the stream, and why.
     pub unsent: Option<(u64, Error)>,
@@ -63,6 +66,7 @@ impl Entry {
             peer: None,
             channel: Channel::new(geometry.capacity, geometry.lag),
             monitored: None,
+            keys: None,
             signal: Arc::default(),
             knock: None,
             window,
@@ -96,15 +100,16 @@ impl Entry {
         self.signal.notify();
     }
 
-    /// Whether the peer may go without that being a loss. A monitored link is let go of as soon as it is closed.
+    /// Whether the peer may go without that being a loss. A monitored link needs no more than to be closed and confirmed.
     pub(super) fn has_ended_cleanly(&self) -> bool {
         self.channel.sender.abandoned
-            || self.monitored.as_ref().is_some_and(|link| self.is_closing() || link.peer_has_closed())
+            || self.monitored.as_ref().is_some_and(|link| link.peer_has_closed() || (self.is_closing() && link.unconfirmed().is_none()))
     }
 
     #[cold]
     pub fn send_error(&self) -> Option<Error> {
-        if self.channel.sender.abandoned { Some(Error::PEER_CLOSED) } else { self.failure.clone() }
+        let has_closed = self.monitored.as_ref().is_some_and(|link| link.peer_has_closed());
+        if self.channel.sender.abandoned || has_closed { Some(Error::PEER_CLOSED) } else { self.failure.clone() }
     }
 
     pub(super) fn forget_confirmed(&mut self) {
@@ -116,13 +121,14 @@ impl Entry {
 
     pub fn is_confirmed(&mut self) -> bool {
         self.forget_confirmed();
-        self.unconfirmed.is_empty()
+        self.unconfirmed.is_empty() && self.monitored.as_ref().is_none_or(|link| link.unconfirmed().is_none())
     }
 
     /// The bytes in messages that the peer has not confirmed, if there are such messages.
     pub fn unconfirmed(&mut self) -> Option<u64> {
         self.forget_confirmed();
-        let unsent = self.unsent.iter().map(|(bytes, _)| *bytes);
+        let monitored = self.monitored.as_ref().and_then(|link| link.unconfirmed());
+        let unsent = self.unsent.iter().map(|(bytes, _)| *bytes).chain(monitored);
         self.unconfirmed.iter().map(|(_, len)| *len).chain(unsent).reduce(|sum, bytes| sum + bytes)
     }
 
@@ -186,7 +192,7 @@ impl Entry {
         } else {
             sender.stop_confirmed && sender.delivered == sender.written
         };
-        self.is_closing() && (told || !self.has_streams() || self.failure.is_some())
+        self.is_closing() && (self.monitored.as_ref().map_or(told, |link| link.is_finished()) || self.failure.is_some())
     }
 
     /// Whether a caller may stop waiting for the close.

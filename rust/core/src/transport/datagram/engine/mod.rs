@@ -289,7 +289,8 @@ impl Engine {
     pub fn remove(&mut self, id: u64) {
         self.leave_peer(id);
         let Some(mut entry) = self.entries.remove(&id) else { return };
-        if entry.ends_in_reset && entry.failure.is_none() {
+        entry.monitored.iter().for_each(|link| link.release(entry.ends_in_reset));
+        if entry.ends_in_reset && entry.failure.is_none() && !matches!(entry.route, Address::Tcp { .. }) {
             self.send_packet(entry.route, wire::reset(entry.remote_id, self.id), 0, 0);
         }
         let unconfirmed = entry.unconfirmed();

@@ -59,8 +59,13 @@ impl Engine {
     pub fn establish(&mut self, id: u64, path: PeerPath, monitored: Option<Arc<dyn Monitored>>, now: u64) {
         let Some(entry) = self.entries.get_mut(&id) else { return };
         (entry.established, entry.route, entry.monitored) = (true, path.route, monitored);
+        entry.keys = None;
         if let Some(failure) = entry.failure.take() {
             return entry.fail(failure);
+        }
+        // A TCP socket has keepalives of its own.
+        if matches!(path.route, Address::Tcp { .. }) {
+            return;
         }
         let peers = &mut self.peers;
         peers.last_key += 1;

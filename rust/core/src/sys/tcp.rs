@@ -1,0 +1,107 @@
+//! TCP sockets. No call waits, and none sets a buffer's size, which would turn the kernel's autotuning off.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, SocketAddr};
+
+use socket2::{Domain, MaybeUninitSlice, SockRef, Socket, Type};
+
+use super::checked;
+use super::fd::Fd;
+
+pub struct TcpSocket(Fd);
+
+impl TcpSocket {
+    fn new(family: SocketAddr) -> io::Result<Self> {
+        let this = Self(Fd::new(Socket::new(Domain::for_address(family), Type::STREAM.nonblocking(), None)?));
+        // Sandboxes refuse some options, and the socket works without any. Accepted sockets inherit them.
+        this.socket().set_reuse_address(true).ok();
+        this.socket().set_tcp_nodelay(true).ok();
+        if family.is_ipv6() {
+            this.socket().set_only_v6(false).ok();
+        }
+        Ok(this)
+    }
+
+    fn socket(&self) -> SockRef<'_> {
+        SockRef::from(&self.0)
+    }
+
+    pub fn fd(&self) -> &Fd {
+        &self.0
+    }
+
+    /// Takes the port, and does not listen yet.
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        let this = Self::new(address)?;
+        this.socket().bind(&address.into()).map(|()| this)
+    }
+
+    pub fn listen(&self) -> io::Result<()> {
+        self.socket().listen(i32::MAX)
+    }
+
+    pub fn accept(&self) -> io::Result<(Self, SocketAddr)> {
+        let (socket, peer) = self.socket().accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
+        let peer = match peer.as_socket().ok_or(io::ErrorKind::Unsupported)? {
+            peer if peer.ip().to_canonical().is_ipv4() => (peer.ip().to_canonical(), peer.port()).into(),
+            peer => peer,
+        };
+        Ok((Self(Fd::new(socket)), peer))
+    }
+
+    /// Starts to connect, from the IP address of `own` unless that is a wildcard.
+    pub fn connect(mut own: SocketAddr, remote: SocketAddr) -> io::Result<Self> {
+        let this = Self::new(remote)?;
+        if !IpAddr::is_unspecified(&own.ip()) {
+            // The port is then chosen at `connect`, which lets connections to different peers share one.
+            // SAFETY: the kernel reads one `c_int`.
+            unsafe {
+                let on = (&1 as *const libc::c_int).cast();
+                libc::setsockopt(this.0.raw(), libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, on, 4);
+            }
+            own.set_port(0);
+            this.socket().bind(&own.into())?;
+        }
+        match this.socket().connect(&remote.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => Ok(this),
+        }
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.socket().peer_addr().is_ok()
+    }
+
+    /// With `more`, the kernel keeps a last segment that is not full until the next send or `push`.
+    #[inline]
+    pub fn send(&self, pieces: &[IoSlice], more: bool) -> io::Result<usize> {
+        let flags = libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 };
+        match pieces {
+            [piece] => self.socket().send_with_flags(piece, flags),
+            _ => self.socket().send_vectored_with_flags(pieces, flags),
+        }
+    }
+
+    pub fn push(&self) {
+        self.socket().set_tcp_nodelay(true).ok();
+    }
+
+    /// Fills `first` and then `second`, as far as bytes have arrived.
+    #[inline]
+    pub fn receive(&self, first: &mut [MaybeUninit<u8>], second: &mut [u8]) -> io::Result<usize> {
+        // SAFETY: the kernel writes only initialised bytes.
+        let second = unsafe { super::copy::as_target(second) };
+        if first.is_empty() {
+            return self.socket().recv(second);
+        }
+        self.socket().recv_vectored(&mut [first, second].map(MaybeUninitSlice::new)).map(|(len, _)| len)
+    }
+
+    /// The bytes that have arrived and are not read yet.
+    pub fn available(&self) -> usize {
+        let mut count: libc::c_int = 0;
+        // SAFETY: the kernel writes one `c_int`.
+        checked(unsafe { libc::ioctl(self.0.raw(), libc::FIONREAD, &mut count) }).map_or(0, |_| count as usize)
+    }
+}

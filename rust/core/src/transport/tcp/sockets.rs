@@ -1,0 +1,263 @@
+//! All the TCP sockets of an endpoint: opening and accepting them, and finding those that have something to do.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+
+use rustc_hash::FxHashMap;
+
+use super::schedule::Schedule;
+use super::socket::Socket;
+use crate::Error;
+use crate::counters::counters;
+use crate::sys::fair::FairMutex;
+use crate::sys::fd::{Epoll, Timer};
+use crate::sys::lock;
+use crate::sys::tcp::TcpSocket;
+use crate::transport::datagram::device::Address;
+use crate::transport::datagram::hub::Hub;
+use crate::wake::signal::Observer;
+
+/// The most accepted sockets that carry no connection yet. Further clients wait in the kernel's backlog.
+const MAX_UNATTACHED: usize = 256;
+const LISTENER: u64 = 0;
+
+counters! {
+    TcpStats {
+        tcp_sockets,
+        /// Accepted sockets that said nothing, or something that is not burstwire.
+        tcp_strangers,
+        /// Encrypted connections that failed for a frame that their peer had not sealed.
+        tcp_forged,
+        /// Times that frames stayed in the kernel for lack of memory.
+        tcp_no_memory,
+    }
+}
+
+#[derive(Default)]
+struct Table {
+    by_token: FxHashMap<u64, Arc<Socket>>,
+    /// By the parts of their routes. A dialled one's number is its connection's id, and an accepted one's its token.
+    by_route: BTreeMap<(u64, SocketAddr), Arc<Socket>>,
+    /// By the connections that they carry. One that has ended stays, so that what has arrived can still be read.
+    by_id: FxHashMap<u64, Arc<Socket>>,
+    /// Those that carry no connection yet, oldest first, and how many of them were accepted.
+    unattached: BTreeMap<u64, Arc<Socket>>,
+    accepted: usize,
+    last_token: u64,
+    listener: Option<Arc<TcpSocket>>,
+    /// Clients may be waiting in the kernel's backlog, for a place or for a descriptor.
+    is_crowded: bool,
+    is_stopped: bool,
+    stats: TcpStats,
+}
+
+impl Table {
+    fn settle(&mut self, socket: &Socket) {
+        self.accepted -= usize::from(self.unattached.remove(&socket.token).is_some() && socket.is_accepted);
+    }
+}
+
+pub struct Sockets {
+    this: Weak<Self>,
+    pub(super) hub: Arc<Hub>,
+    own: SocketAddr,
+    pub(super) peer_timeout: u64,
+    pub(super) epoll: Epoll,
+    table: Mutex<Table>,
+    pub(super) schedule: FairMutex<Schedule>,
+    /// Counts the times that callers have waited.
+    pub(super) waits: AtomicU64,
+    manager_rounds: AtomicU64,
+}
+
+impl Sockets {
+    /// Its clients connect from the IP address of `own`.
+    pub fn new(hub: Arc<Hub>, own: SocketAddr, peer_timeout: u64) -> io::Result<Arc<Self>> {
+        let (epoll, schedule) = (Epoll::new()?, FairMutex::new(Schedule::new(Timer::new()?, peer_timeout)));
+        let (table, waits, manager_rounds) = Default::default();
+        let sockets = |this: &Weak<Self>| {
+            Self { this: this.clone(), hub, own, peer_timeout, epoll, table, schedule, waits, manager_rounds }
+        };
+        Ok(Arc::new_cyclic(sockets))
+    }
+
+    pub fn listen(&self, listener: TcpSocket) -> io::Result<()> {
+        let mut table = lock(&self.table);
+        listener.listen()?;
+        self.epoll.add_socket(listener.fd().raw(), LISTENER)?;
+        table.listener = Some(listener.into()).filter(|_| !table.is_stopped);
+        Ok(())
+    }
+
+    /// Sends a client's message, on a new socket unless that of this `number` to `remote` is open.
+    pub fn dial(&self, remote: SocketAddr, number: u64, message: &[u8]) -> io::Result<()> {
+        let socket = match self.get(&Address::Tcp { remote, socket: number }) {
+            Some(socket) => socket,
+            None => self.add(TcpSocket::connect(self.own, remote)?, remote, Some((number, message)))?,
+        };
+        socket.send_control(message, true);
+        Ok(())
+    }
+
+    /// A dialled socket has its first message before any thread can see it fail, so that the report can quote that.
+    fn add(&self, tcp: TcpSocket, remote: SocketAddr, dial: Option<(u64, &[u8])>) -> io::Result<Arc<Socket>> {
+        let (mut table, fd) = (lock(&self.table), tcp.fd().raw());
+        let this = self.this.upgrade().filter(|_| !table.is_stopped).ok_or(io::ErrorKind::NotConnected)?;
+        table.last_token += 1;
+        let (token, number) = (table.last_token, dial.map_or(table.last_token, |(number, _)| number));
+        let route = Address::Tcp { remote, socket: number };
+        let socket = Arc::new(Socket::new(this, tcp.into(), route, token, dial.is_none()));
+        dial.inspect(|(_, message)| socket.send_control(message, true));
+        self.epoll.add_socket(fd, token)?;
+        table.by_token.insert(token, socket.clone());
+        table.by_route.insert((number, remote), socket.clone());
+        table.unattached.insert(token, socket.clone());
+        table.accepted += usize::from(socket.is_accepted);
+        drop(table);
+        self.sweep_later();
+        Ok(socket)
+    }
+
+    fn accept(&self) {
+        let Some(listener) = lock(&self.table).listener.clone() else { return };
+        let is_crowded = loop {
+            if lock(&self.table).accepted >= MAX_UNATTACHED {
+                break true;
+            }
+            match listener.accept().and_then(|(socket, remote)| self.add(socket, remote, None)) {
+                Ok(_) => {}
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => break error.kind() != io::ErrorKind::WouldBlock,
+            }
+        };
+        lock(&self.table).is_crowded = is_crowded;
+        if is_crowded {
+            self.sweep_later();
+        }
+    }
+
+    pub fn get(&self, route: &Address) -> Option<Arc<Socket>> {
+        let &Address::Tcp { remote, socket } = route else { return None };
+        lock(&self.table).by_route.get(&(socket, remote)).cloned()
+    }
+
+    pub(super) fn has_attached(&self, id: u64, socket: &Arc<Socket>) {
+        let mut table = lock(&self.table);
+        table.settle(socket);
+        table.by_id.insert(id, socket.clone());
+    }
+
+    pub(super) fn forget(&self, id: u64) {
+        lock(&self.table).by_id.remove(&id);
+    }
+
+    /// The socket for a connection whose handshake has ended on `route`. Any other that it has dialled is closed.
+    pub fn establish(&self, id: u64, route: &Address, knock: Arc<dyn Observer>) -> io::Result<Arc<Socket>> {
+        self.get(route).inspect(|socket| _ = socket.attach(id));
+        let socket = lock(&self.table).by_id.get(&id).cloned();
+        let socket = socket.ok_or_else(|| io::Error::other("its TCP socket has ended"))?;
+        self.close_dialled(id, Some(socket.token));
+        let knock = socket.knock.get_or_init(|| knock);
+        if socket.is_backlogged() {
+            knock.changed();
+        }
+        Ok(socket)
+    }
+
+    /// Closes the sockets of a connection that will not run over TCP.
+    pub fn discard(&self, id: u64) {
+        let attached = lock(&self.table).by_id.remove(&id);
+        attached.inspect(|socket| socket.shut(Error::CLOSED));
+        self.close_dialled(id, None);
+    }
+
+    fn close_dialled(&self, id: u64, kept: Option<u64>) {
+        let table = lock(&self.table);
+        let from = table.by_route.range((id, ([0; 4], 0).into())..).take_while(|((number, _), _)| *number == id);
+        let dialled: Vec<_> = from.map(|(_, socket)| socket.clone()).collect();
+        drop(table);
+        let is_unwanted = |socket: &&Arc<Socket>| !socket.is_accepted && kept != Some(socket.token);
+        dialled.iter().filter(is_unwanted).for_each(|socket| socket.shut(Error::CLOSED));
+    }
+
+    pub(super) fn remove(&self, socket: &Socket, tcp: &TcpSocket) {
+        // Closing is not enough while a child that is about to `exec` has a copy of the descriptor.
+        self.epoll.remove(tcp.fd().raw()).ok();
+        let mut table = lock(&self.table);
+        table.settle(socket);
+        table.by_token.remove(&socket.token);
+        if let Address::Tcp { remote, socket } = socket.route {
+            table.by_route.remove(&(socket, remote));
+        }
+    }
+
+    /// Serves a batch of the sockets that have changed. Returns whether there were any.
+    pub(super) fn serve_changed(&self, patient: Option<u64>) -> bool {
+        let changes = self.epoll.take_changes();
+        let has_any = changes.len() > 0;
+        for (token, has_ended) in changes {
+            let socket = lock(&self.table).by_token.get(&token).cloned();
+            match socket {
+                Some(socket) => {
+                    if has_ended {
+                        socket.inbound.lock().has_hung_up = true;
+                    }
+                    socket.send_backlog();
+                    socket.receive(patient);
+                }
+                None if token == LISTENER => self.accept(),
+                None => {}
+            }
+        }
+        has_any
+    }
+
+    /// Ends the handshakes that stand still, and accepts the clients that had to wait. Returns whether to come again.
+    pub(super) fn sweep(&self, now: u64) -> bool {
+        let table = lock(&self.table);
+        let (waiting, is_crowded) = (table.unattached.values().cloned().collect::<Vec<_>>(), table.is_crowded);
+        drop(table);
+        waiting.iter().for_each(|socket| socket.expire(now, is_crowded));
+        if is_crowded {
+            self.accept();
+        }
+        !waiting.is_empty()
+    }
+
+    pub(super) fn attached(&self) -> Vec<Arc<Socket>> {
+        lock(&self.table).by_token.values().filter(|socket| socket.attached.get().is_some()).cloned().collect()
+    }
+
+    /// The manager is about to take its events, having handled all that it took before.
+    pub fn count_manager_round(&self) {
+        self.manager_rounds.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn manager_round(&self) -> u64 {
+        self.manager_rounds.load(Relaxed)
+    }
+
+    pub(super) fn count(&self, change: impl FnOnce(&mut TcpStats)) {
+        change(&mut lock(&self.table).stats);
+    }
+
+    pub fn stats(&self) -> TcpStats {
+        let table = lock(&self.table);
+        TcpStats { tcp_sockets: table.by_token.len() as u64, ..table.stats }
+    }
+
+    /// Closes every socket, and ends the thread.
+    pub fn stop(&self) {
+        let mut table = lock(&self.table);
+        (table.is_stopped, table.listener) = (true, None);
+        table.by_id.clear();
+        let all: Vec<_> = table.by_token.values().cloned().collect();
+        drop(table);
+        all.iter().for_each(|socket| socket.shut(Error::CLOSED));
+        self.schedule.lock().stop();
+    }
+}
