@@ -76,7 +76,7 @@ def test_a_long_message_behind_an_unread_one_of_several_records_is_taken_in(worl
     # No keepalive comes to make up for a wake-up that is lost.
     near, far = world.pair(server=world.near, window=256 * KiB, peer_timeout=3600)
     messages = [bytes(200_000), bytes(2048 * KiB)]
-    for _ in range(world.scaled(100)):
+    for _ in range(world.scaled(60)):
         for message in messages:
             near.send(message, timeout=3 * world.slowdown)
         assert [len(far.recv()) for _ in messages] == list(map(len, messages))

@@ -63,9 +63,7 @@ impl Connection {
     }
 
     pub(crate) fn close_as(self: &Arc<Self>, ending: Ending) -> Option<Operation> {
-        self.stop(ending);
-        self.sending(|side| !side.has_given_verdict)
-            .then(|| Operation::new(self, Kind::Close, Arc::default()))
+        self.stop(ending).then(|| Operation::new(self, Kind::Close, Arc::default()))
     }
 
     /// Also ends a close that is still waiting for its transfers.
@@ -73,8 +71,9 @@ impl Connection {
         self.stop(Ending::Abort);
     }
 
-    fn stop(&self, ending: Ending) {
-        self.sending(|side| {
+    /// Returns whether the program has yet to learn how the connection ends.
+    fn stop(&self, ending: Ending) -> bool {
+        let owes_verdict = self.sending(|side| {
             let was_open = !self.closed.swap(true, SeqCst);
             if was_open {
                 self.mtu();
@@ -88,8 +87,10 @@ impl Connection {
                 self.link.stop_reading();
                 self.link.wake();
             }
+            !side.has_given_verdict
         });
         self.returns().announce();
+        owes_verdict
     }
 
     /// Carries out the ending that was waiting for the queue to empty.
