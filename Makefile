@@ -5,8 +5,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 unexport CONDA_PREFIX
+OVER_VERBS := tests/rdma/test_transport.py::test_the_suites_pass_over_verbs
 
-.PHONY: demo build test test-host test-conformance test-rdma test-release releases soak loom fuzz lint bench wheel check-package clean
+.PHONY: demo build test test-host test-conformance test-verbs test-others test-rdma test-release releases soak loom fuzz lint bench wheel check-package clean
 
 demo: build
 	$(BIN)/burstwire perf
@@ -16,20 +17,28 @@ build: $(VENV)/.base
 
 test: build $(VENV)/.test
 	cargo test --locked --profile checked --workspace --exclude burstwire-bindings
-	$(MAKE) --jobs=3 --keep-going --output-sync --assume-old=build test-host test-conformance test-rdma
+	$(MAKE) --jobs=2 --keep-going --output-sync --assume-old=build test-host test-conformance
 
-# Most of these wait more than they compute, so they run beside the emulated guests.
 test-host: build $(VENV)/.test
 	$(BIN)/pytest --ignore tests/conformance --ignore tests/rdma --ignore tests/release
 
 test-conformance: build $(VENV)/.test
-	$(BIN)/pytest tests/conformance
+	$(BIN)/pytest tests/conformance tests/rdma --deselect $(OVER_VERBS)
+
+# In an emulated guest, this takes as long as all of `make test`.
+test-verbs: build $(VENV)/.test
+	$(BIN)/pytest $(OVER_VERBS)
 
 test-rdma: build $(VENV)/.test
 	$(BIN)/pytest tests/rdma
 
 test-release: build releases $(VENV)/.test
 	$(BIN)/pytest tests/release
+
+# What CI runs on one core while `test-verbs` has the other.
+test-others:
+	$(MAKE) --jobs=1 --assume-old=build test-release loom
+	$(BIN)/pytest benches --benchmark-disable --quiet
 
 releases: $(VENV)/.base
 	$(BIN)/python -m tests.release.builds
@@ -65,6 +74,7 @@ bench: build releases $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benches.aio
 	$(BIN)/python -m benches.dask_comm
 	$(BIN)/python -m benches.release
+	$(BIN)/python -m benches.death
 
 wheel: $(VENV)/.package
 	.ci/build-wheel

@@ -155,7 +155,7 @@ def test_a_loop_in_c_lets_threads_and_signal_handlers_run(spawn, name):
             near, far = bw.connect(listener.address), listener.accept()
         far.send_many([b"x"] * count)
         far.flush()
-        work = map(sum, itertools.repeat(range(5000), count))
+        work = map(sum, itertools.repeat(range(300), count))
         signal.signal(signal.SIGUSR1, raise_alarm)
         begun = threading.Lock()
         begun.acquire()
