@@ -18,7 +18,8 @@ from tests.support.peer import Process
 OURS = "burstwire"
 #: Each gives the places of the two processes.
 LINKS = {"host": links.one_host, "veth": netns.pair}
-ENVIRONMENT = {"BURSTWIRE_SECRET": secrets.token_hex()}
+#: The rivals do not encrypt, unless a benchmark says so.
+ENVIRONMENT = {"BURSTWIRE_SECRET": secrets.token_hex(), "BURSTWIRE_ENCRYPT": "0"}
 
 
 class Row(NamedTuple):

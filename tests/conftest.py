@@ -25,6 +25,7 @@ def pytest_addoption(parser):
         metavar="ADDRESS",
         help="the address of this machine that the conformance suite listens on",
     )
+    group.addoption("--encrypt", action="store_true", help="encrypt the connections of those suites")
     group.addoption("--soak", action="store_true", help="also run the heavy tests")
 
 

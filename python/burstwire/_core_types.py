@@ -23,6 +23,7 @@ class Details(NamedTuple):
     local_address: str
     #: The name of the transport that the client chose.
     transport: str
+    encrypted: bool
     private_data: bytes
     limits: Limits
     passed_over: tuple[tuple[str, str], ...]

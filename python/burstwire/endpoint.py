@@ -32,9 +32,10 @@ class Endpoint:
         secret: Secret = None,
         allow_anonymous: bool = False,
         transport: TransportOption = "auto",
+        encrypt: bool | None = None,
         **params: Any,
     ) -> None:
-        where, options = parse(address), Options.read(secret, allow_anonymous, transport, params)
+        where, options = parse(address), Options.read(secret, allow_anonymous, transport, encrypt, params)
         if where.service:
             raise ConfigError(
                 f"bad address {address!r}: an endpoint has no service; give that to its `listen`"
@@ -109,10 +110,11 @@ def listen(
     secret: Secret = None,
     allow_anonymous: bool = False,
     transport: TransportOption = "auto",
+    encrypt: bool | None = None,
     **params: Any,
 ) -> Listener:
     """Listen on an endpoint that closes by itself after the listener and its connections."""
-    where, options = parse(address), Options.read(secret, allow_anonymous, transport, params)
+    where, options = parse(address), Options.read(secret, allow_anonymous, transport, encrypt, params)
     if service and where.service and service != where.service:
         raise ConfigError(f"service={service!r} contradicts the address {address!r}")
     hold = lookup.bind(where, lambda where: pool.for_listen(where, options))
@@ -133,11 +135,12 @@ def connect(
     secret: Secret = None,
     allow_anonymous: bool = False,
     transport: TransportOption = "auto",
+    encrypt: bool | None = None,
     **params: Any,
 ) -> Connection:
     """Connect to a listener. Calls with equal options share one endpoint, which can reach any host.
 
     With `wait`, it keeps trying until `timeout` while nothing listens or the name does not resolve.
     """
-    options = Options.read(secret, allow_anonymous, transport, params)
+    options = Options.read(secret, allow_anonymous, transport, encrypt, params)
     return dial(lambda: pool.for_connect(options), address, private_data, timeout, wait)

@@ -200,7 +200,19 @@ async def test_listening_beyond_loopback_needs_a_secret():
             assert listener.contact_address == f"burstwire://127.0.0.1:{port}"
 
 
-async def test_required_encryption_is_refused():
+async def test_required_encryption_overrides_the_configuration():
+    options, accepted = {"secret": "sesame", "transport": "udp", "encrypt": False}, asyncio.Queue()
+    with dask.config.set({"distributed.comm.burstwire": options}):
+        async with listen(HERE, accepted.put, require_encryption=True) as listener:
+            with pytest.raises(OSError, match="encrypt=True"):
+                await connect(listener.contact_address)
+            comms = await connect(listener.contact_address, require_encryption=True), await accepted.get()
+            for comm in comms:
+                assert comm.extra_info["encrypted"]
+                await comm.close()
+
+
+async def test_required_encryption_is_refused_without_a_secret():
     with pytest.raises(bw.ConfigError, match="encryption"):
         listen(HERE, print, require_encryption=True)
     with pytest.raises(bw.ConfigError, match="encryption"):

@@ -15,6 +15,7 @@ _FAULTS = {"loss": 0.3, "duplicate": 0.2, "reorder": 0.5, "corrupt": 0.05}
 _SLACK = 300 * MILLISECOND
 #: The default retries of a handshake end within this time, and so does every wait that follows them.
 _HANDSHAKE = 25 * SECOND
+_EPOCH_BITS = 9
 
 #: The weight of each action. A seed leaves out about half of the second kind, which lets the rest go deeper.
 _USUAL = {"send": 30, "dial": 4}
@@ -297,7 +298,8 @@ class World:
         if pick.random() < 0.2:
             params["mtu"] = pick.choice((256, 700, 1300))
         self.note(port, "started", params)
-        Host(self, port, **params)
+        # Keys wear out as soon as the longest run of lost packets allows.
+        Host(self, port, **params).runtime.local.epoch_bits = _EPOCH_BITS
 
     def exit(self):
         """`Endpoint.close`, with its wait spread over virtual time. Another process then takes the port."""

@@ -80,7 +80,7 @@ class Side:
 
 
 class World:
-    def __init__(self, transport, host, seed, shared_peer, face="burstwire"):
+    def __init__(self, transport, host, seed, shared_peer, face="burstwire", encrypt=False):
         self.transport = transport
         self.slowdown = _SLOWDOWN.get(transport, 1)
         #: After this many seconds a wait counts as a hang.
@@ -94,8 +94,10 @@ class World:
         if transport == "sim":
             host = "127.0.0.1"
             self.options["transport"] = bw._core.SimNetwork(seed, **_SIM_FAULTS)
-        if not ipaddress.ip_address(host).is_loopback:
+        if encrypt or not ipaddress.ip_address(host).is_loopback:
             self.options["secret"] = secrets.token_hex()
+        if encrypt and transport == "verbs":
+            self.options["encrypt"] = True
         self.address = f"[{host}]:0" if ":" in host else f"{host}:0"
 
         self._shared_peer, self._spawned = shared_peer, []
@@ -106,7 +108,8 @@ class World:
     @classmethod
     def for_test(cls, request, transport, host, face="burstwire"):
         seed = zlib.crc32(request.node.name.encode())
-        return contextlib.closing(cls(transport, host, seed, request.getfixturevalue("shared_peer"), face))
+        shared_peer, encrypt = request.getfixturevalue("shared_peer"), request.config.getoption("--encrypt")
+        return contextlib.closing(cls(transport, host, seed, shared_peer, face, encrypt))
 
     def scaled(self, amount):
         """A count or size that takes about as long here as `amount` does on a native transport."""

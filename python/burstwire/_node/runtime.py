@@ -18,7 +18,7 @@ from burstwire._node import at_exit
 from burstwire._node.services import Services
 from burstwire._transports import TransportOption, shm
 from burstwire._waiting import closed_error, wait_for
-from burstwire.cm import auth
+from burstwire.cm import auth, encryption
 from burstwire.cm.driver import Command, Driver
 from burstwire.cm.local import LocalEndpoint
 from burstwire.cm.manager import Manager
@@ -45,10 +45,16 @@ class Options(NamedTuple):
     allow_anonymous: bool
     transport: TransportOption
     registry: Registry
+    encrypt: bool | None = None
 
     @classmethod
     def read(
-        cls, secret: object, allow_anonymous: object, transport: object, params: dict[str, object]
+        cls,
+        secret: object,
+        allow_anonymous: object,
+        transport: object,
+        encrypt: object,
+        params: dict[str, object],
     ) -> "Options":
         name = "transport"
         if transport == "auto" and (chosen := os.environ.get("BURSTWIRE_TRANSPORT", "").strip().lower()):
@@ -60,7 +66,12 @@ class Options(NamedTuple):
             raise ConfigError(f"{name}={transport!r} is not valid: use one of {', '.join(known)}")
         if not isinstance(allow_anonymous, bool):
             raise ConfigError(f"allow_anonymous={allow_anonymous!r} is not valid: use True or False")
-        return cls(auth.read_secret(secret), allow_anonymous, transport, Registry(**params))
+        secret, encrypt = auth.read_secret(secret), encryption.read_option(encrypt)
+        if encrypt and not secret and transport != shm.SharedMemory.name:
+            raise ConfigError(
+                "encrypt=True needs a secret: give both ends the same `secret` or BURSTWIRE_SECRET"
+            )
+        return cls(secret, allow_anonymous, transport, Registry(**params), encrypt)
 
     def key(self) -> tuple[object, ...]:
         """Equal for options that one endpoint can serve."""
@@ -68,7 +79,14 @@ class Options(NamedTuple):
             namespace = shm.network_namespace()
         except (FileNotFoundError, PermissionError):
             namespace = 0
-        return self.secret, self.allow_anonymous, self.transport, self.registry.limits, namespace
+        return (
+            self.secret,
+            self.allow_anonymous,
+            self.transport,
+            self.encrypt,
+            self.registry.limits,
+            namespace,
+        )
 
 
 class Runtime:
@@ -95,12 +113,14 @@ class Runtime:
         # The name of an interface must be read in the endpoint's own network namespace.
         self._ip_address = None if where.is_ib else str(self.route)
         self.limits: Limits = options.registry.limits
+        features = encryption.features(options.secret, options.encrypt)
         self.local = LocalEndpoint(
             self.core,
             self._route,
             endpoint_id,
             self.limits,
             options.secret,
+            features,
             transports,
             offered,
             random_bytes,

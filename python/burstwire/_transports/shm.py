@@ -27,6 +27,7 @@ class SharedMemory(Transport):
 
     name = "shm"
     why_not_chosen = "the client could not map the memory"
+    stays_on_host = True
 
     def __init__(self, core: _core.Endpoint) -> None:
         self._core = core

@@ -182,6 +182,11 @@ class Connection:
         return self._sync.transport
 
     @property
+    def encrypted(self) -> bool:
+        """Whether its messages are encrypted, which on shared memory they never are."""
+        return self._sync.encrypted
+
+    @property
     def mtu(self) -> int | None:
         """The size of the datagrams in use, or None on shared memory."""
         return self._sync.mtu

@@ -107,11 +107,17 @@ class Endpoint:
         secret: Secret = None,
         allow_anonymous: bool = False,
         transport: TransportOption = "auto",
+        encrypt: bool | None = None,
         **params: Any,
     ) -> None:
         def open_on(address: str) -> burstwire.Endpoint:
             return burstwire.Endpoint(
-                address, secret=secret, allow_anonymous=allow_anonymous, transport=transport, **params
+                address,
+                secret=secret,
+                allow_anonymous=allow_anonymous,
+                transport=transport,
+                encrypt=encrypt,
+                **params,
             )
 
         self._asked, self._open_on = address, open_on
@@ -217,10 +223,16 @@ async def listen(
     secret: Secret = None,
     allow_anonymous: bool = False,
     transport: TransportOption = "auto",
+    encrypt: bool | None = None,
     **params: Any,
 ) -> Listener:
     """Listen on an endpoint that closes by itself after the listener and its connections."""
-    params |= {"secret": secret, "allow_anonymous": allow_anonymous, "transport": transport}
+    params |= {
+        "secret": secret,
+        "allow_anonymous": allow_anonymous,
+        "transport": transport,
+        "encrypt": encrypt,
+    }
     params |= {"service": service, "on_request": _plain(on_request)}
     return Listener(await _bind(address, lambda address: burstwire.listen(address, **params)))
 
@@ -235,13 +247,14 @@ async def connect(
     secret: Secret = None,
     allow_anonymous: bool = False,
     transport: TransportOption = "auto",
+    encrypt: bool | None = None,
     **params: Any,
 ) -> Connection:
     """Connect to a listener. Calls with equal options share one endpoint, which can reach any host.
 
     With `wait`, it keeps trying until `timeout` while nothing listens or the name does not resolve.
     """
-    options = Options.read(secret, allow_anonymous, transport, params)
+    options = Options.read(secret, allow_anonymous, transport, encrypt, params)
     return await _dial(lambda: pool.for_connect(options), address, private_data, timeout, wait)
 
 

@@ -61,6 +61,11 @@ def quantity(unit: _units.Unit, low: float, high: float) -> Callable[[str], floa
     return convert
 
 
+def describe_path(connection: "bw.Connection") -> str:
+    """Such as "encrypted over udp"."""
+    return f"{'encrypted' if connection.encrypted else 'unencrypted'} over {connection.transport}"
+
+
 def add_connection_options(parser: argparse.ArgumentParser, *, listens: bool, default_transport: str) -> None:
     group = parser.add_argument_group("connection")
     group.add_argument(

@@ -26,7 +26,7 @@ class Host(NamedTuple):
 
 def examine(transport: str = "auto") -> Host:
     """Opens an endpoint like that of `connect`. It has no listener, and sends nothing."""
-    options = Options.read(None, False, transport, {})
+    options = Options.read(None, False, transport, False, {})
     runtime = Runtime(Address("*", 0), options)
     try:
         choice, received = runtime.local.offered, runtime.stats()["socket_buffer"]

@@ -66,10 +66,10 @@ def hang_up(connection: "bw.Connection") -> None:
         connection.close()
 
 
-def summarise(verb: str, result: Result, started: float, transport: str) -> None:
+def summarise(verb: str, result: Result, started: float, path: str) -> None:
     from rich.filesize import decimal
 
     seconds = time.perf_counter() - started
     speed = decimal(int(result.size / seconds))
-    say(f"{verb} {result.size:,} bytes in {seconds:.2f} s ({speed}/s) over {transport}")
+    say(f"{verb} {result.size:,} bytes in {seconds:.2f} s ({speed}/s), {path}")
     say(f"sha256 {result.sha256}")

@@ -121,6 +121,7 @@ def _survey(
                 say(f"Measuring {connection.transport}...")
             figures = _measure.measure(connection, args.size, args.bulk_size, args.duration)
             path = {"transport": connection.transport, "available": True, "mtu": connection.mtu}
+            path["encrypted"] = connection.encrypted
         results.append(path | figures._asdict())
     return results
 
@@ -149,6 +150,8 @@ def _print_table(results: list[dict[str, Any]], args: argparse.Namespace) -> Non
         small, bulk = _units.show(args.size, "bytes"), _units.show(args.bulk_size, "bytes")
         console.print("", table, "", sep="\n")
         console.print(f"Latency (one way) and rates: {small} messages. Bandwidth: {bulk}. All data checked.")
+        encrypted = [result["transport"] for result in results if result.get("encrypted")]
+        console.print(f"Encrypted: {', '.join(encrypted) or 'none'}.")
     for result in results:
         if not result["available"]:
             console.print(f"{result['transport']} is unavailable: {result['reason']}", soft_wrap=True)

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
             if not args.quiet:
                 _common.say(f"Listening on {listener.address}")
             connection = listener.accept()
-        transport, started = connection.transport, time.perf_counter()
+        path, started = _common.describe_path(connection), time.perf_counter()
         try:
             with _records.telling_peer(connection):
                 result = _receive(connection, output, args.quiet)
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         _records.send(connection, sha256=result.sha256)
     _transfer.hang_up(connection)
     if not args.quiet:
-        _transfer.summarise("Received", result, started, transport)
+        _transfer.summarise("Received", result, started, path)
     return 0
 
 

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     name = "standard input" if args.file == "-" else args.file
     with _opened(args.file, name) as fd:
         connection = _common.connect(args.address, _transfer.PROTOCOL, "burstwire recv", options)
-        transport, started = connection.transport, time.perf_counter()
+        path, started = _common.describe_path(connection), time.perf_counter()
         try:
             with _records.hearing_peer(connection):
                 result = _send(connection, fd, name, args.quiet)
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
             raise
         _transfer.hang_up(connection)
     if not args.quiet:
-        _transfer.summarise("Sent", result, started, transport)
+        _transfer.summarise("Sent", result, started, path)
     return 0
 
 

@@ -71,6 +71,10 @@ def prove_reply(secret: bytes | None, request: bytes, reply: bytes) -> bytes:
     return _prove(secret, b"burstwire listener", request, reply) if secret else b""
 
 
+def prove_control(control_key: bytes, transcript: bytes) -> bytes:
+    return hmac.new(control_key, transcript, "sha256").digest()
+
+
 def fault(message: Message, expected: bytes, sender: str, checker: str) -> str | None:
     """What is wrong with a message's proof, if anything."""
     given = message.get(Field.PROOF)

@@ -3,9 +3,9 @@
 import errno
 
 from burstwire import _core
-from burstwire.cm import auth
+from burstwire.cm import auth, encryption
 from burstwire.cm.local import LocalEndpoint
-from burstwire.cm.messages import Field, Kind, Message, Reason, signed
+from burstwire.cm.messages import Feature, Field, Kind, Message, Reason, printable, signed
 from burstwire.cm.session import Handshake, Outcome, Session
 from burstwire.cm.table import State
 from burstwire.cm.transport import Carrier
@@ -37,9 +37,10 @@ def prepare(
     fields = choice.fields(with_reasons=False) | {
         Field.TERMS: local.terms(session.route, service).pack(),
         Field.HOST: b"",  # Every REQ has this field, even if no transport fills it in.
-        Field.PRIVATE_DATA: private_data,
+        Field.PRIVATE_DATA: b"" if local.features & (Feature.ENCRYPTS | Feature.INSISTS) else private_data,
     }
     session.handshake = Handshake(outcome, Message(Kind.REQ, 0, session.id, fields), choice, local.limits)
+    session.handshake.own_private_data = private_data
     for transport in local.transports.values():
         transport.offer(session)
 
@@ -54,7 +55,7 @@ def request(local: LocalEndpoint, handshake: Handshake) -> bytes:
 
 
 def take_challenge(local: LocalEndpoint, session: Session, source: _core.Route, message: Message) -> bool:
-    """Settles on the route that answered. Returns whether the request should go again at once."""
+    """Settles on the route that answered. Returns whether the challenge counts."""
     handshake, cookie = session.pending, message.get(Field.COOKIE)
     carrier = local.carrier(session.route)
     answered = [route for route in handshake.routes if carrier.is_same_peer(route, source)]
@@ -66,8 +67,7 @@ def take_challenge(local: LocalEndpoint, session: Session, source: _core.Route, 
         handshake.message.fields[Field.TERMS] = terms.pack()
     handshake.routes, handshake.cookie = [session.route], cookie
     handshake.challenges += 1
-    # A slow listener answers every retry with another cookie. Those can wait for the timer.
-    return handshake.challenges <= 2
+    return True
 
 
 def take_reply(local: LocalEndpoint, session: Session, reply: Message, now: float) -> Error | None:
@@ -77,14 +77,16 @@ def take_reply(local: LocalEndpoint, session: Session, reply: Message, now: floa
     if fault := auth.fault(reply, expected, "listener", "client"):
         local.counters["auth_failures"] += 1
         return AuthError(f"cannot connect to {handshake.dialled}: {fault}")
-    handshake.choice = local.screen(handshake.choice, reply, "listener")
+    choice = local.screen(handshake.choice, reply, "listener")
+    handshake.choice, exchange = choice, encryption.take_reply(handshake, reply)
     handshake.limits = local.agree(handshake.message.terms(), theirs)
     session.remote_id, session.peer_id = reply.from_id, theirs.endpoint_id
     local.set_up(session, lambda transport: transport.join(session, reply, now))
     if not handshake.choice.usable:
         return no_transport(handshake)
-    handshake.private_data = reply.get(Field.PRIVATE_DATA)
-    local.core.open(session.id, session.remote_id, session.route, handshake.limits.window)
+    handshake.private_data = exchange.private_data if exchange else reply.get(Field.PRIVATE_DATA)
+    keys = encryption.finish(local, session, exchange, theirs.features)
+    local.core.open(session.id, session.remote_id, session.route, handshake.limits.window, keys)
     return None
 
 
@@ -104,7 +106,7 @@ def on_trial(local: LocalEndpoint, session: Session) -> Carrier:
 def send_probe(local: LocalEndpoint, session: Session, carrier: Carrier) -> None:
     route, fields = carrier.prove(session)
     session.pending.probed = route
-    probe = Message(Kind.PROBE, session.remote_id, session.id, fields).pack()
+    probe = session.pack(Kind.PROBE, fields)
     local.core.send_control(route, probe)
     # A copy on the handshake's route tells a broken path from a busy listener. The first probe nearly
     # always crosses, so it goes alone.
@@ -137,7 +139,9 @@ def no_transport(handshake: Handshake) -> Unreachable:
 
 def rejection_error(handshake: Handshake, message: Message) -> Error:
     reason = int.from_bytes(message.get(Field.REASON)[:1])
-    text = message.text(Field.TEXT)
+    text = printable(encryption.rejection_text(handshake, message))
+    if reason == Reason.NO_PATH and handshake.unencrypted:
+        return handshake.unencrypted
     if reason == Reason.USER:
         text = f"the listener rejected the request: {text}".removesuffix(": ")
     text = f"cannot connect to {handshake.dialled}: {text}"

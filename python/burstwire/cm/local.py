@@ -30,11 +30,15 @@ class LocalEndpoint:
         id: int,
         limits: Limits,
         secret: bytes | None,
+        features: int,
         transports: list[Transport],
         offered: Choice,
         random_bytes: Callable[[int], bytes],
     ) -> None:
         self.core, self.id, self.limits, self.secret = core, id, limits, secret
+        self.features = features
+        #: For tests: a key is replaced after 2 to this power packets, if that is sooner than usual.
+        self.epoch_bits: int | None = None
         #: Gives its own address, which some carriers can change.
         self.route = route
         #: Those that are open, by name. One that is not `offered` may still carry handshakes.
@@ -88,7 +92,7 @@ class LocalEndpoint:
 
     def terms(self, route: _core.Route, service: int) -> Terms:
         mtu = self.carrier(route).mtu(route)
-        return Terms(self.id, 0, self.limits.window, self.limits.max_message_size, mtu, service)
+        return Terms(self.id, self.features, self.limits.window, self.limits.max_message_size, mtu, service)
 
     def agree(self, ours: Terms, theirs: Terms) -> Limits:
         sizes = (min(ours.window, theirs.window), min(ours.max_message_size, theirs.max_message_size))

@@ -13,7 +13,7 @@ from typing import Any
 from burstwire import _core, _log, mtu
 from burstwire._core_types import Details, Path
 from burstwire.backoff import Backoff
-from burstwire.cm import auth, client, messages, server
+from burstwire.cm import auth, client, encryption, messages, server
 from burstwire.cm.local import LocalEndpoint, with_mtu
 from burstwire.cm.messages import Field, Kind, Malformed, Message, Reason, rejection
 from burstwire.cm.session import Outcome, Service, Session
@@ -62,7 +62,8 @@ class Manager:
         self._requests: dict[tuple[int, int], Session] = {}
         self._timers: list[tuple[float, int]] = []
         self._cookies = auth.Cookies(local.random_bytes(32))
-        self._cookies_held: dict[_core.Route, tuple[bytes, float]] = {}
+        #: The latest CHALLENGE from each listener, and when it came.
+        self._cookies_held: dict[_core.Route, tuple[Message, float]] = {}
         retrying = 1.5 * local.limits.backoff_cap * (local.limits.retries + 1)
         #: A client that missed our answer asks again with a fresh cookie, for as long as its retries last.
         self._unanswered_wait = min(max(retrying, _TIME_WAIT), _LONGEST_WAIT)
@@ -91,9 +92,10 @@ class Manager:
         client.prepare(self.local, session, service, private_data, outcome)
         handshake = session.pending
         handshake.dialled, handshake.routes = dialled, routes
-        cookie, received = self._cookies_held.get(routes[0], (b"", 0.0))
-        if len(routes) == 1 and now < received + auth.COOKIE_LIFE / 2:
-            handshake.cookie = cookie
+        challenge, received = self._cookies_held.get(routes[0], (None, 0.0))
+        is_recent = challenge and len(routes) == 1 and now < received + auth.COOKIE_LIFE / 2
+        if challenge and is_recent and not encryption.take_challenge(self.local, session, challenge):
+            handshake.cookie = challenge.get(Field.COOKIE)
         self._feed(session, Input.CONNECT)
         return session.id
 
@@ -165,6 +167,8 @@ class Manager:
             self._on_answer(session, route, message)
         elif message.from_id != session.remote_id:
             pass
+        elif not session.is_genuine(message):
+            self.local.counters["auth_failures"] += 1
         elif event := _INPUTS.get(message.kind):
             if session.state is State.REP_SENT and event is Input.RTU:
                 server.take_rtu(self.local, session, message, route)
@@ -195,10 +199,7 @@ class Manager:
     def _on_answer(self, session: Session, route: _core.Route, message: Message) -> None:
         if message.kind is Kind.CHALLENGE:
             if client.take_challenge(self.local, session, route, message):
-                if len(self._cookies_held) >= _MAX_COOKIES:
-                    self._cookies_held.clear()
-                self._cookies_held[session.route] = (session.pending.cookie, self._now)
-                self._feed(session, Input.CHALLENGE)
+                self._on_challenge(session, message)
         elif message.kind is Kind.REJ:
             session.pending.error = client.rejection_error(session.pending, message)
             self._feed(session, Input.REJ)
@@ -210,6 +211,16 @@ class Manager:
                 self._feed(
                     session, Input.UNPROVED_REP if client.needs_probe(self.local, session) else Input.REP
                 )
+
+    def _on_challenge(self, session: Session, challenge: Message) -> None:
+        if error := encryption.take_challenge(self.local, session, challenge):
+            return self._give_up(session, error)
+        # A slow listener answers every retry with another cookie. Those can wait for the timer.
+        if session.pending.challenges <= 2:
+            if len(self._cookies_held) >= _MAX_COOKIES:
+                self._cookies_held.clear()
+            self._cookies_held[session.route] = (challenge, self._now)
+            self._feed(session, Input.CHALLENGE)
 
     def _on_request(self, route: _core.Route, request: Message) -> None:
         def answer(kind: Kind, fields: dict[int, bytes]) -> None:
@@ -223,9 +234,12 @@ class Manager:
         terms = request.terms()
         if known := self._requests.get((terms.endpoint_id, request.from_id)):
             return self._feed(known, Input.REQ)
-        if not self._cookies.is_good(request.get(Field.COOKIE), str(route), self._now):
+        encrypts = encryption.is_due(self.local, request)
+        has_cookie = self._cookies.is_good(request.get(Field.COOKIE), str(route), self._now)
+        if not has_cookie or encrypts != (Field.NOISE in request.fields):
             self.local.counters["challenges"] += 1
-            return answer(Kind.CHALLENGE, {Field.COOKIE: self._cookies.make(str(route), self._now)})
+            wanted: dict[int, bytes] = {Field.NOISE: b""} if encrypts else {}
+            return answer(Kind.CHALLENGE, wanted | {Field.COOKIE: self._cookies.make(str(route), self._now)})
         transcript = request.transcript()
         try:
             server.authenticate(self.local, request, transcript)
@@ -237,14 +251,20 @@ class Manager:
             return None
         # A malformed request raises here at the latest, before anything is remembered of it.
         choice = self.local.screen(self.local.choice(route), request, "client")
+        exchange = encryption.take_request(self.local, request)
         session = Session(self._new_id(), route, request.from_id, terms.endpoint_id)
         self._requests[session.peer_id, session.remote_id] = session
         try:
-            server.admit(self.local, session, self._service(terms.service), request, transcript, choice)
+            server.admit(
+                self.local, session, self._service(terms.service), request, transcript, choice, exchange
+            )
         except server.Refusal as refusal:
             self.local.counters["requests_refused"] += 1
             _log.refusal(route, refusal.text)
-            session.rejection = rejection(refusal.reason, refusal.text)
+            if exchange and refusal.reason is Reason.USER:
+                session.rejection = encryption.rejection_fields(exchange, refusal.text)
+            else:
+                session.rejection = rejection(refusal.reason, refusal.text)
         self._feed(session, Input.ACCEPT if session.handshake else Input.REFUSE)
 
     def _service(self, number: int) -> Service:
@@ -278,7 +298,8 @@ class Manager:
                 text = f"cannot connect to {session.route}: the listener is gone"
                 self._give_up(session, unreachable(text, transient=True))
         elif session.state is not State.REQ_SENT:
-            if code == errno.ECONNREFUSED:
+            # Anybody who has seen the REP can forge a report of it, and the client may be sending already.
+            if code == errno.ECONNREFUSED and not (session.control_key and session.handshake):
                 self._feed(session, Input.GIVE_UP)
         elif error := client.take_failure(session.pending, self.local.carrier(route), route, code):
             self._give_up(session, error)
@@ -371,8 +392,16 @@ class Manager:
     def _send(
         self, session: Session, kind: Kind, fields: dict[int, bytes], route: _core.Route | None = None
     ) -> None:
-        message = Message(kind, session.remote_id, session.id, fields)
-        self.local.core.send_control(route or session.route, message.pack())
+        self.local.core.send_control(route or session.route, session.pack(kind, fields))
+
+    def _reject(self, session: Session) -> None:
+        if session.rejection:
+            return self._send(session, Kind.REJ, session.rejection)
+        # A client that has given up may have no keys, so its token shows that this is its word.
+        if session.handshake:
+            self.local.core.discard(session.id)
+        token = self.local.core.reveal_token(session.id)
+        self._send(session, Kind.REJ, _WITHDRAWN | {Field.TOKEN: token} if token else _WITHDRAWN)
 
     def _choose(self, session: Session) -> None:
         session.transport = session.pending.choice.usable[0]
@@ -407,6 +436,7 @@ class Manager:
             peer,
             str(self.local.route()),
             session.transport,
+            bool(session.transport) and encryption.is_encrypted(self.local, session),
             handshake.private_data,
             limits,
             choice.passed_over,
@@ -444,7 +474,7 @@ _PERFORM: dict[Action, Callable[[Manager, Session, _core.Route | None], None]] =
     Action.SEND_RTU: lambda cm, session, _: cm._send(
         session, Kind.RTU, {Field.PATHS: session.transport.encode()}
     ),
-    Action.SEND_REJ: lambda cm, session, _: cm._send(session, Kind.REJ, session.rejection or _WITHDRAWN),
+    Action.SEND_REJ: lambda cm, session, _: cm._reject(session),
     Action.SEND_DREQ: lambda cm, session, _: cm._send(session, Kind.DREQ, {}),
     Action.SEND_DREP: lambda cm, session, _: cm._send(session, Kind.DREP, {}),
     Action.CHOOSE: lambda cm, session, _: cm._choose(session),

@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 #: The oldest and the newest wire version that this release speaks.
-VERSIONS = (1, 1)
+VERSIONS = (1, 2)
 MAX_PRIVATE_DATA = 512
 MAX_TEXT = 400
 LEAST_WINDOW = 4096
@@ -58,6 +58,10 @@ class Field(IntEnum):
     #: The sender's RC queue pair, and in an RC_REP the one that asked.
     LANE = 9
     ANSWERS = 10
+    #: A message of the key exchange. In a CHALLENGE it is empty, and asks for one.
+    NOISE = 20
+    #: The reset token of a client that has given an encrypted connection up.
+    TOKEN = 21
     #: These two come last, and are no part of the transcript.
     COOKIE = 254
     PROOF = 255
@@ -71,6 +75,15 @@ class Reason(IntEnum):
     VERSION = 5
     NO_PATH = 6
     WITHDRAWN = 7
+
+
+class Feature:
+    """The bits of `Terms.features`."""
+
+    #: It has a secret, and wants encryption.
+    ENCRYPTS = 0x1
+    #: Nothing may leave the host in clear.
+    INSISTS = 0x4
 
 
 class Terms(NamedTuple):

@@ -1,11 +1,11 @@
 """The passive side: judging a request, and obeying the client's choice of transport."""
 
 from burstwire import _core, _log
-from burstwire.cm import auth
+from burstwire.cm import auth, encryption
 from burstwire.cm.choice import Choice
 from burstwire.cm.local import LocalEndpoint
 from burstwire.cm.messages import MAX_PRIVATE_DATA, Field, Kind, Malformed, Message, Reason, signed
-from burstwire.cm.session import Handshake, Request, Service, Session
+from burstwire.cm.session import Exchange, Handshake, Request, Service, Session
 from burstwire.errors import ConfigError, Rejected
 
 
@@ -51,12 +51,21 @@ def admit(
     request: Message,
     transcript: bytes,
     choice: Choice,
+    exchange: Exchange | None,
 ) -> None:
     """Gives the session its handshake: sets up what the client may choose, and makes the REP.
 
     Raises `Refusal`.
     """
-    theirs, private_data = request.terms(), request.get(Field.PRIVATE_DATA)
+    theirs, private_data = (
+        request.terms(),
+        exchange.private_data if exchange else request.get(Field.PRIVATE_DATA),
+    )
+    if not exchange and choice.usable:
+        choice, why = encryption.narrow(local, choice, request)
+        if not choice.usable:
+            local.counters["auth_failures"] += 1
+            raise Refusal(Reason.AUTH, why)
     ours = local.terms(session.route, theirs.service)
     answer = _ask(service, Request(str(session.route), private_data)) if choice.usable else b""
     reply = Message(
@@ -69,7 +78,10 @@ def admit(
         session.handshake = None
         handshake.outcome.failed(Rejected(why))
         raise Refusal(Reason.NO_PATH, why)
-    local.core.open(session.id, session.remote_id, session.route, handshake.limits.window)
+    if exchange:
+        reply.fields.update(encryption.reply_fields(local, session, exchange, answer))
+    keys = encryption.finish(local, session, exchange, theirs.features)
+    local.core.open(session.id, session.remote_id, session.route, handshake.limits.window, keys)
     reply.fields.update(handshake.choice.fields(with_reasons=local.carrier(session.route).fits_reasons))
     handshake.private_data, unsigned = private_data, reply.transcript()
     handshake.reply = signed(unsigned, auth.prove_reply(local.secret, transcript, unsigned))

@@ -1,13 +1,16 @@
 """What the manager knows of one connection."""
 
+import hmac
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from burstwire import _core
 from burstwire.backoff import Backoff
+from burstwire.cm import auth
 from burstwire.cm.choice import Choice
-from burstwire.cm.messages import Message
+from burstwire.cm.messages import Field, Kind, Message, signed
 from burstwire.cm.table import State
+from burstwire.errors import AuthError
 from burstwire.params import Limits
 
 
@@ -37,6 +40,14 @@ class Service(Protocol):
         """Counts a handshake against the backlog until it ends."""
 
 
+class Exchange(NamedTuple):
+    """A key exchange, and what the peer's message of it has carried."""
+
+    noise: _core.Noise
+    peer_token: bytes
+    private_data: bytes
+
+
 class Handshake:
     """The part of a session that is dropped once the connection is up."""
 
@@ -50,7 +61,16 @@ class Handshake:
         self.reply = b""
         self.choice = choice
         self.limits = limits
-        self.private_data = b""
+        #: The peer's. A client keeps its own apart until it knows whether to encrypt that.
+        self.private_data = self.own_private_data = b""
+        #: On a client, the key exchange in its REQ, and the rest of the REQ that it is bound to.
+        self.noise: _core.Noise | None = None
+        self.prologue = b""
+        #: On a client that insists on encryption, the error if only that is in the way.
+        self.unencrypted: AuthError | None = None
+        #: After a key exchange: the peer's reset token, and the transports that stay in clear even so.
+        self.peer_token = b""
+        self.clear_on: tuple[str, ...] = ()
         #: On a client, the address as it was given, and the routes that may still answer.
         self.dialled = ""
         self.routes: list[_core.Route] = []
@@ -74,6 +94,7 @@ class Handshake:
 class Session:
     __slots__ = (
         "backoff",
+        "control_key",
         "due",
         "handshake",
         "id",
@@ -95,12 +116,29 @@ class Session:
         #: The name of the transport that the client has chosen, once that is known.
         self.transport = ""
         self.state = State.IDLE
+        #: From the key exchange, if there was one. Every later message is signed with it.
+        self.control_key = b""
         self.handshake: Handshake | None = None
         #: The fields of a listener's REJ, which may have to be repeated.
         self.rejection: dict[int, bytes] | None = None
         self.backoff: Backoff | None = None
         self.retries = 0
         self.due: float | None = None
+
+    def pack(self, kind: Kind, fields: dict[int, bytes]) -> bytes:
+        """A message to the peer, other than a REQ or REP."""
+        data = Message(kind, self.remote_id, self.id, fields).pack()
+        return signed(data, auth.prove_control(self.control_key, data)) if self.control_key else data
+
+    def is_genuine(self, message: Message) -> bool:
+        """Whether the peer has sent it, as far as this session can tell."""
+        # By now a CHALLENGE does nothing, a REP only has us repeat ourselves, and a DREP only stops that.
+        if not self.control_key or message.kind in (Kind.CHALLENGE, Kind.REP, Kind.DREP):
+            return True
+        if message.kind is Kind.REJ and self.handshake and Field.TOKEN in message.fields:
+            return hmac.compare_digest(message.get(Field.TOKEN), self.handshake.peer_token)
+        expected = auth.prove_control(self.control_key, message.transcript())
+        return hmac.compare_digest(message.get(Field.PROOF), expected)
 
     def move_to(self, route: _core.Route) -> None:
         self.pending.first_route, self.route = self.route, route

@@ -32,6 +32,10 @@ class Transport(ABC):
     name: ClassVar[str]
     #: The reason that a listener records when the client takes a worse transport.
     why_not_chosen: ClassVar[str] = "the client did not choose it"
+    #: Such a transport is never encrypted, and satisfies `encrypt=True`.
+    stays_on_host: ClassVar[bool] = False
+    #: If not, it is encrypted only where an end insists.
+    encrypts_by_default: ClassVar[bool] = True
 
     def obstacle(self, route: _core.Route | None) -> str | None:
         """Why it is of no use at present, to any peer or to the one whose handshake runs over `route`."""

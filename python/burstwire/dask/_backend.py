@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import os
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -27,15 +28,16 @@ _log = logging.getLogger("burstwire")
 _tasks: set["asyncio.Task[None]"] = set()
 
 
-def _options() -> dict[str, Any]:
-    return {name.replace("-", "_"): value for name, value in (dask.config.get(CONFIG, None) or {}).items()}
-
-
-def _refuse_encryption(location: str, connection_args: dict[str, Any]) -> None:
+def _options(connection_args: dict[str, Any]) -> dict[str, Any]:
+    options = {name.replace("-", "_"): value for name, value in (dask.config.get(CONFIG, None) or {}).items()}
     if connection_args.get("require_encryption"):
-        raise ConfigError(
-            f"Dask's configuration requires encryption, which {PREFIX}{location} does not give; use tls://"
-        )
+        if not (options.get("secret") or os.environ.get("BURSTWIRE_SECRET")):
+            raise ConfigError(
+                "Dask's configuration requires encryption, which takes a secret: "
+                f"set BURSTWIRE_SECRET or {CONFIG}.secret"
+            )
+        options["encrypt"] = True
+    return options
 
 
 def _as_the_peer_sees(conn: aio.Connection) -> str:
@@ -45,9 +47,8 @@ def _as_the_peer_sees(conn: aio.Connection) -> str:
 
 class BurstwireConnector(Connector):
     async def connect(self, address: str, deserialize: bool = True, **connection_args: Any) -> BurstwireComm:
-        _refuse_encryption(address, connection_args)
         try:
-            conn = await aio.connect(address, **_options())
+            conn = await aio.connect(address, **_options(connection_args))
         except AuthError as error:
             raise FatalCommClosedError(str(error)) from error
         except ConnectionError as error:
@@ -69,7 +70,7 @@ class BurstwireListener(BaseListener):
         **connection_args: Any,
     ) -> None:
         super().__init__()
-        _refuse_encryption(address, connection_args)
+        self._options = _options(connection_args)
         self._host, self._port = parse_host_port(address, default_port)
         self._handler, self._default_host = comm_handler, default_host
         self._deserialize, self._allow_offload = deserialize, allow_offload
@@ -77,7 +78,7 @@ class BurstwireListener(BaseListener):
 
     async def start(self) -> None:
         try:
-            listener = await aio.listen(unparse_host_port(self._host, self._port), **_options())
+            listener = await aio.listen(unparse_host_port(self._host, self._port), **self._options)
         except ConfigError as error:
             error.add_note(f"Dask takes burstwire's options from its configuration, as in {CONFIG}.secret")
             raise

@@ -38,8 +38,8 @@ class BurstwireComm(Comm):
         return self._conn.transport == "shm" or super().same_host
 
     @property
-    def extra_info(self) -> dict[str, str]:
-        return {"transport": self._conn.transport}
+    def extra_info(self) -> dict[str, object]:
+        return {"transport": self._conn.transport, "encrypted": self._conn.encrypted}
 
     async def read(self, deserializers: Any = None) -> Any:
         try:

@@ -13,7 +13,11 @@ from burstwire.params import _units
 from burstwire.params._table import PARAMETERS, TABLE, Parameter
 
 _PREFIX = "BURSTWIRE_"
-_KNOWN_VARIABLES = {parameter.variable for parameter in TABLE} | {"BURSTWIRE_SECRET", "BURSTWIRE_TRANSPORT"}
+_KNOWN_VARIABLES = {parameter.variable for parameter in TABLE} | {
+    "BURSTWIRE_ENCRYPT",
+    "BURSTWIRE_SECRET",
+    "BURSTWIRE_TRANSPORT",
+}
 # Weakest first, so that a later entry replaces an earlier one.
 _VARIABLES: dict[str, tuple[Parameter, _units.Unit | None]] = {
     **{older.variable: (row, older.unit) for row in TABLE for older in row.older_names},
@@ -22,6 +26,7 @@ _VARIABLES: dict[str, tuple[Parameter, _units.Unit | None]] = {
 # A misspelt option of `Endpoint`, `listen` or `connect` ends up among the parameters.
 _OPTIONS = (
     "allow_anonymous",
+    "encrypt",
     "on_request",
     "private_data",
     "secret",

@@ -35,6 +35,7 @@ pub struct Details {
     pub peer: Py<PyString>,
     local_address: Py<PyString>,
     pub transport: Py<PyString>,
+    encrypted: bool,
     private_data: Py<PyBytes>,
     pub limits: Py<PyAny>,
     passed_over: Py<PyAny>,
@@ -44,8 +45,9 @@ impl FromPyObject<'_, '_> for Details {
     type Error = PyErr;
 
     fn extract(details: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let (peer, local_address, transport, private_data, limits, passed_over) = details.extract()?;
-        Ok(Self { peer, local_address, transport, private_data, limits, passed_over })
+        let (peer, local_address, transport, encrypted, private_data, limits, passed_over) =
+            details.extract()?;
+        Ok(Self { peer, local_address, transport, encrypted, private_data, limits, passed_over })
     }
 }
 
@@ -403,6 +405,12 @@ impl Connection {
     #[getter]
     fn transport(&self) -> &Py<PyString> {
         &self.details.transport
+    }
+
+    /// Whether its messages are encrypted, which on shared memory they never are.
+    #[getter]
+    fn encrypted(&self) -> bool {
+        self.details.encrypted
     }
 
     /// The size of the datagrams in use, or None on shared memory.

@@ -8,6 +8,7 @@ use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::time::{Clock, NEVER};
 use burstwire_core::transport::datagram::completion::QueueSizes;
 use burstwire_core::transport::datagram::engine::{Event, PeerPath};
+use burstwire_core::transport::datagram::sealing::Token;
 use burstwire_core::transport::rdma::{Mtu, Rdma};
 use burstwire_core::transport::shm::Host;
 use pyo3::IntoPyObjectExt;
@@ -19,6 +20,7 @@ use crate::arguments::Seconds;
 use crate::blocking::{block, deadline, nanoseconds};
 use crate::connection::{Connection, Details};
 use crate::device::{Device, Route, os_error};
+use crate::encryption::Encryption;
 use crate::errors::own;
 use crate::green::{self, Hub};
 use crate::returns::{log_warnings, release};
@@ -243,8 +245,24 @@ impl Endpoint {
         Ok(self.core(py)?.shm.as_ref().is_some_and(|host| host.is_joined(id)))
     }
 
-    fn open(&self, py: Python<'_>, id: u64, remote_id: u64, route: Route, window: u64) -> PyResult<()> {
-        self.core(py).map(|core| core.open(id, remote_id, route.0, window))
+    fn open(
+        &self,
+        py: Python<'_>,
+        id: u64,
+        remote_id: u64,
+        route: Route,
+        window: u64,
+        encryption: Option<&Encryption>,
+    ) -> PyResult<()> {
+        self.core(py).map(|core| core.open(id, remote_id, route.0, window, encryption.map(|it| &it.0)))
+    }
+
+    fn promise_token(&self, py: Python<'_>, id: u64) -> PyResult<Token> {
+        self.core(py)?.promise_token(id).map_err(os_error)
+    }
+
+    fn reveal_token(&self, py: Python<'_>, id: u64) -> PyResult<Option<Token>> {
+        Ok(self.core(py)?.reveal_token(id))
     }
 
     fn establish(&self, py: Python<'_>, id: u64, path: Path, details: Details) -> PyResult<Connection> {

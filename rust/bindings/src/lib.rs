@@ -8,6 +8,7 @@ mod buffers;
 mod connection;
 mod descriptor;
 mod device;
+mod encryption;
 mod endpoint;
 mod errors;
 mod green;
@@ -39,6 +40,7 @@ mod _core {
         arguments::{check_limit, check_timeout},
         connection::Connection,
         device::{Device, Route},
+        encryption::{Encryption, Noise},
         endpoint::Endpoint,
         errors::{begin_exit, end_if_exiting},
         life::Guard,

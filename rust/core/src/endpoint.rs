@@ -16,6 +16,7 @@ use crate::transport::datagram::device::ud::Fabric;
 use crate::transport::datagram::device::{Address, Device};
 use crate::transport::datagram::engine::{Engine, Event, PeerPath};
 use crate::transport::datagram::hub::Hub;
+use crate::transport::datagram::sealing::{Encryption, Token};
 use crate::transport::rdma::Rdma;
 use crate::transport::shm::Host;
 use crate::transport::{Link, datagram};
@@ -164,8 +165,26 @@ impl Endpoint {
     }
 
     /// Starts to take a connection's data, which may overtake the end of the handshake.
-    pub fn open(&self, id: u64, remote_id: u64, route: Address, window: u64) {
-        self.hub.change(|engine, _| engine.open(id, remote_id, route, window));
+    pub fn open(
+        &self,
+        id: u64,
+        remote_id: u64,
+        route: Address,
+        window: u64,
+        encryption: Option<&Encryption>,
+    ) {
+        self.hub.change(|engine, _| engine.open(id, remote_id, route, window, encryption));
+    }
+
+    /// The reset token of a connection that will be encrypted, for its peer alone. `open` or `discard` must follow.
+    pub fn promise_token(&self, id: u64) -> io::Result<Token> {
+        let token = self.hub.inspect(|engine, _| engine.tokens.promise(id));
+        token.ok_or_else(|| io::Error::other("the system gives no random bytes"))
+    }
+
+    /// The same, for anybody, once the connection is over.
+    pub fn reveal_token(&self, id: u64) -> Option<Token> {
+        self.hub.inspect(|engine, _| engine.tokens.reveal(id).filter(|_| engine.entry(id).is_none()))
     }
 
     /// Completes an open connection, on that `transport`. Errors and warnings call it `name`.

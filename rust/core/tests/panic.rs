@@ -79,7 +79,7 @@ fn a_panic_of_the_io_thread_fails_the_connections_and_tells_the_manager() {
         Config { id: 1, sizes, peer_timeout: 20 * SECOND, spin_time: 0, read_ahead: 0, clock: Clock::Real };
     let endpoint = Endpoint::start(vec![Box::new(device)], None, config).unwrap();
     let path = PeerPath { route, endpoint: 2, initial_mtu: 1024, mtu_ladder: vec![1024] };
-    endpoint.open(7, 8, route, 4096);
+    endpoint.open(7, 8, route, 4096, None);
     let terms = Terms { window: 4096, max_message_size: 4096 };
     let connection = endpoint.establish(7, "connection", "sim", path, terms).unwrap();
     is_broken.store(true, SeqCst);

@@ -17,6 +17,8 @@ class Verbs(Carrier):
     silence_hint = "is that still its queue pair"
     # Beside private data, the reasons would not fit a datagram of 1024 bytes.
     fits_reasons = False
+    # Encryption would rule RDMA out, which is what a fabric is for.
+    encrypts_by_default = False
 
     def __init__(self, core: _core.Endpoint, limits: Limits, fabric: Fabric) -> None:
         self.fabric = fabric

@@ -80,7 +80,7 @@ class Lanes:
         return self._core.join_lane(session.id, peer.mtu, theirs, peer.ack_timer)
 
     def _send(self, session: Session, kind: Kind, fields: dict[int, bytes]) -> None:
-        self._core.send_control(session.route, Message(kind, session.remote_id, session.id, fields).pack())
+        self._core.send_control(session.route, session.pack(kind, fields))
 
     def _give_up(self, session: Session, why: str) -> None:
         _log.info("no RC queue pair to %s, so long messages go as datagrams: %s", session.route, why)

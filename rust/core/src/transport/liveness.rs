@@ -41,6 +41,15 @@ pub struct Liveness {
     /// The ticks since the last packet, and since the last sign of life of any kind.
     unheard_ticks: u64,
     silent_ticks: u64,
+    /// The ticks in a row at which it was pinged for its silence.
+    pings: u64,
+}
+
+impl Liveness {
+    /// Whether several pings have each had a whole tick, and no answer.
+    pub fn ignores_pings(&self) -> bool {
+        self.pings > 3 && !self.heard
+    }
 }
 
 /// The timer that all of an endpoint's peers share.
@@ -83,6 +92,7 @@ impl Keepalive {
         // The links' first answer may speak of traffic from long ago.
         let has_moved = peer.unheard_ticks > first_ping && has_moved() && peer.unheard_ticks > first_ping + 1;
         peer.silent_ticks = if heard || has_moved { 0 } else { peer.silent_ticks + 1 };
+        peer.pings = if peer.silent_ticks >= first_ping { peer.pings + 1 } else { 0 };
         match peer.unheard_ticks {
             _ if peer.silent_ticks >= FATAL_TICKS => Verdict::Dead,
             _ if connections > 1 && (self.ticks + key).is_multiple_of(AUDIT_TICKS) => Verdict::Audit,

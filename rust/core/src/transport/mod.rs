@@ -6,6 +6,8 @@
 
 pub mod datagram;
 mod liveness;
+pub mod noise;
+pub mod protection;
 pub mod rdma;
 pub mod shm;
 
@@ -45,9 +47,12 @@ impl Link {
     ) -> io::Result<Self> {
         let (id, signal) = (entry.id, entry.signal.clone());
         host.iter().filter(|_| transport != "shm").for_each(|host| host.discard(id));
+        let is_sealed = entry.settle_protection(&path.route);
         let link = match (transport, host, fabric, path.route) {
             ("shm", Some(host), ..) => Self::Shm(entry, host.clone(), host.take(id, signal, knock.clone())?),
             ("udp" | "sim", ..) => Self::Datagram(entry),
+            // An RDMA read would cross the fabric in clear.
+            ("verbs", ..) if is_sealed => Self::Datagram(entry),
             ("verbs", _, Some(fabric), Address::Ib(peer)) => {
                 Self::Rdma(entry, Rdma::new(fabric, peer, signal))
             }

@@ -1,27 +1,33 @@
 //! Datagrams from a third party into an endpoint with live connections.
 //!
 //! A valid packet with a connection's id is, by definition, from its peer, and may do anything to that
-//! connection. Any other packet must do nothing to it.
+//! connection. Any other packet must do nothing to it. For an encrypted connection, valid means sealed with its keys.
 
 use burstwire_core::sys::time::{MICROSECOND, MILLISECOND};
 use burstwire_core::transport::datagram::device::sim::Sim;
 use burstwire_core::transport::datagram::device::{Device, Transmit};
 use burstwire_core::transport::datagram::fragment::Span;
+use burstwire_core::transport::datagram::sealing::Protection;
 use burstwire_core::transport::datagram::send_ring::Request;
-use burstwire_core::transport::datagram::wire::{self, Ack, Body, Data, MAX_RANGES, Packet};
+use burstwire_core::transport::datagram::wire::{self, Ack, Body, Data, MAX_RANGES, Packet, Sealed};
+use burstwire_core::transport::protection::TAG;
 
 use super::heap;
 use super::input::Input;
-use super::world::{PEER_TIMEOUT, World, finish, use_either};
+use super::world::{PEER_TIMEOUT, World, encryption, finish, use_either};
 
 /// A connection to the first peer, one that is open but not yet established, and one to another peer.
 const EXPOSED: u64 = 0x10;
 const EARLY: u64 = 0x20;
 const BYSTANDER: u64 = 0x5eed_0bad_c0de_0030;
+/// To the third peer. The forger never has its keys.
+const ENCRYPTED: u64 = 0x40;
 const MAX_STEPS: usize = 64;
 
 struct Forger {
     device: Sim,
+    /// With the keys of the peer of `EXPOSED`, if that is encrypted.
+    protection: Option<Box<Protection>>,
     /// Where the forged stream has got to.
     number: u64,
     offset: u64,
@@ -60,7 +66,7 @@ impl Forger {
     }
 
     fn packet(&mut self, input: &mut Input) -> Vec<u8> {
-        let id = input.pick(&[EXPOSED, EXPOSED, EXPOSED, EARLY, BYSTANDER, 0]);
+        let id = input.pick(&[EXPOSED, EXPOSED, EXPOSED, EARLY, BYSTANDER, ENCRYPTED, 0]);
         let mut packet = match input.byte() % 12 {
             0..=4 => self.data(input, id),
             5 | 6 => {
@@ -70,7 +76,7 @@ impl Forger {
             }
             7 => wire::ping(id, input.number(EXPOSED)),
             8 => wire::pong(id, input.pick(&[24, 512, 1024, 1472, 0, u32::MAX])),
-            9 => wire::reset(id, input.number(2)),
+            9 => wire::reset(id, input.number(2), input.bytes(16)),
             10 => wire::control(input.bytes(8)),
             _ => {
                 let len = input.byte();
@@ -84,7 +90,13 @@ impl Forger {
             7 => packet.truncate(at.max(4)),
             _ => {}
         }
-        wire::seal(&mut packet);
+        match self.protection.as_mut().filter(|_| packet.len() >= wire::HEADER && input.flag()) {
+            Some(protection) => {
+                packet.extend([0; 2 * TAG]);
+                protection.seal(&mut packet);
+            }
+            None => wire::seal(&mut packet),
+        }
         if input.byte() % 8 == 7 || owner(&packet) == Some(BYSTANDER) {
             let at = at % packet.len();
             packet[at] ^= input.byte().max(1);
@@ -102,6 +114,9 @@ impl Forger {
 
 /// The connection that a packet may act on.
 fn owner(packet: &[u8]) -> Option<u64> {
+    if let Some(sealed) = Sealed::parse(packet) {
+        return Some(sealed.id).filter(|&id| id == EXPOSED);
+    }
     let packet = Packet::parse(packet).filter(|_| wire::is_intact(packet))?;
     (!matches!(packet.body, Body::Control(_))).then_some(packet.id)
 }
@@ -112,10 +127,15 @@ pub fn run(bytes: &[u8]) {
 
 fn script(input: &mut Input) {
     let mut world = World::new();
-    (1..=3).for_each(|id| world.add_node(id, None));
-    [(EXPOSED, 1), (EARLY, 1), (BYSTANDER, 2)].into_iter().for_each(|(id, peer)| world.open(id, peer));
+    (1..=4).for_each(|id| world.add_node(id, None));
+    let protection = input.flag().then(|| Protection::new(&encryption(EXPOSED + 1, EXPOSED)));
+    world.open(EXPOSED, 1, protection.is_some());
+    [(EARLY, 1), (BYSTANDER, 2), (ENCRYPTED, 3)]
+        .into_iter()
+        .for_each(|(id, peer)| world.open(id, peer, id == ENCRYPTED));
+    let mut encrypted = world.establish(ENCRYPTED, 3);
     let (mut exposed, mut bystander) = (world.establish(EXPOSED, 1), world.establish(BYSTANDER, 2));
-    let mut forger = Forger { device: world.network.bind(9).unwrap(), number: 0, offset: 0 };
+    let mut forger = Forger { device: world.network.bind(9).unwrap(), protection, number: 0, offset: 0 };
     let (mut intact, mut spoiled, mut time_left) = (true, 0, 2 * PEER_TIMEOUT);
 
     for _ in 0..MAX_STEPS {
@@ -124,7 +144,7 @@ fn script(input: &mut Input) {
             0..=6 => {
                 let mut packet = forger.packet(input);
                 intact &= owner(&packet) != Some(EXPOSED);
-                spoiled += u64::from(!wire::is_intact(&packet));
+                spoiled += u64::from(Sealed::parse(&packet).is_none() && !wire::is_intact(&packet));
                 forger.send(&world, &mut packet);
                 world.run(0);
             }
@@ -156,6 +176,7 @@ fn script(input: &mut Input) {
     let mut early = world.nodes[0].establish(EARLY, &world.nodes[1]);
     while early.receive().is_some() {}
     world.check_unharmed(&mut bystander);
+    world.check_unharmed(&mut encrypted);
     if intact {
         world.check_unharmed(&mut exposed);
     }

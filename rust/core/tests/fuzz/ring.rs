@@ -71,7 +71,7 @@ fn connect(world: &World, id: u64) -> ([End; 2], [Memory; 2]) {
     listener.offer(id, far.id, id + 1, TERMS.window).unwrap();
     client.join(id + 1, near.id, id, TERMS.window).unwrap();
     let memory = client.joined_memory(id + 1).unwrap().map(Memory);
-    world.open(id, 1);
+    world.open(id, 1, false);
     let ends = world.establish(id, 1);
     assert!(ends[0].connection.mtu().is_none());
     (ends, memory)

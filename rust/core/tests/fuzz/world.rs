@@ -14,6 +14,8 @@ use burstwire_core::transport::datagram::completion::QueueSizes;
 use burstwire_core::transport::datagram::device::sim::{Conditions, Network};
 use burstwire_core::transport::datagram::device::{Address, Device};
 use burstwire_core::transport::datagram::engine::PeerPath;
+use burstwire_core::transport::datagram::sealing::Encryption;
+use burstwire_core::transport::protection::{Keys, Secret};
 use burstwire_core::transport::shm::Host;
 use burstwire_core::wake::wait::{Deadline, Wait};
 use burstwire_core::{Error, PART, Result, Supply};
@@ -63,6 +65,13 @@ pub struct World {
     pub nodes: Vec<Node>,
 }
 
+/// For the end of a connection that has this `id`. Its keys wear out quickly.
+pub fn encryption(id: u64, remote_id: u64) -> Encryption {
+    let [sending, receiving] = [id, remote_id].map(|id| Secret([id as u8; 32]));
+    let keys = Keys { sending, receiving, epoch_bits: 10 };
+    Encryption { keys, peer_token: *b"never by chance!", is_clear_on_fabric: false }
+}
+
 impl World {
     pub fn new() -> Self {
         let time = Arc::new(AtomicU64::new(SECOND));
@@ -84,10 +93,12 @@ impl World {
     }
 
     /// A connection that is `id` at the first node, and `id + 1` at the `peer`.
-    pub fn open(&self, id: u64, peer: usize) {
+    pub fn open(&self, id: u64, peer: usize, is_encrypted: bool) {
         let (near, far) = (&self.nodes[0], &self.nodes[peer]);
-        near.endpoint.open(id, id + 1, far.address, TERMS.window);
-        far.endpoint.open(id + 1, id, near.address, TERMS.window);
+        for (ours, theirs, id, remote_id) in [(near, far, id, id + 1), (far, near, id + 1, id)] {
+            let encryption = is_encrypted.then(|| encryption(id, remote_id));
+            ours.endpoint.open(id, remote_id, theirs.address, TERMS.window, encryption.as_ref());
+        }
     }
 
     pub fn establish(&self, id: u64, peer: usize) -> [End; 2] {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::device::Address;
 use super::engine::{Entry, Loss, Stream};
 use super::hub::Hub;
 use crate::record::{Reader, Target, Writer};
@@ -69,6 +70,15 @@ impl Link {
     /// The bytes in messages that the peer has not confirmed, if there are such messages.
     pub fn unconfirmed(&self) -> Option<u64> {
         self.inspect(|entry, _| entry.unconfirmed()).flatten()
+    }
+
+    /// The connection has chosen its route. Returns whether its packets are sealed from now on.
+    pub fn settle_protection(&self, route: &Address) -> bool {
+        self.inspect(|entry, _| {
+            entry.protection.take_if(|protection| !protection.covers(route));
+            entry.protection.as_mut().map(|protection| protection.is_clear_on_fabric = false).is_some()
+        })
+        .unwrap_or(false)
     }
 
     pub fn set_knock(&self, knock: Arc<dyn Observer>) {

@@ -11,6 +11,7 @@ pub mod fragment;
 pub(crate) mod hub;
 pub(crate) mod link;
 mod reliable;
+pub mod sealing;
 pub mod send_ring;
 pub mod wire;
 

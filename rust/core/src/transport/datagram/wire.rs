@@ -5,6 +5,8 @@ use std::ops::Range;
 use crate::transport::datagram::checksum;
 
 pub const VERSION: u8 = 1;
+/// In the place of the version. The counter has that of the checksum, and a tag follows the body.
+const SEALED: u8 = 2;
 pub const HEADER: usize = 16;
 pub const DATA_HEADER: usize = HEADER + 16;
 pub const PING_LEN: usize = HEADER + 8;
@@ -109,6 +111,8 @@ pub enum Body<'a> {
     /// The endpoint with this id does not know the connection.
     Reset {
         endpoint: u64,
+        /// Empty unless the connection was encrypted.
+        token: &'a [u8],
     },
 }
 
@@ -137,11 +141,55 @@ impl<'a> Packet<'a> {
             CONTROL => Body::Control(input),
             PING => Body::Ping { reply_to: long(input)? },
             PONG => Body::Pong { size: word(input)? },
-            RESET => Body::Reset { endpoint: long(input)? },
+            RESET => Body::Reset { endpoint: long(input)?, token: input },
             _ => return None,
         };
         Some(Self { id, body })
     }
+}
+
+/// What a sealed packet shows to anybody.
+#[derive(Clone, Copy)]
+pub struct Sealed {
+    pub id: u64,
+    /// Its low bits.
+    pub counter: u32,
+    /// How many bytes are in clear.
+    pub header: usize,
+    /// Of a ping, so that an endpoint without the keys can answer with a reset.
+    pub reply_to: Option<u64>,
+}
+
+impl Sealed {
+    #[inline]
+    pub fn parse(mut input: &[u8]) -> Option<Self> {
+        let (counter, input) = (word(&mut input)?, &mut input);
+        let [SEALED, kind, _, _] = take(input)? else { return None };
+        let (id, header) = (long(input)?, clear_len(kind));
+        Some(Self {
+            id,
+            counter,
+            header,
+            reply_to: if header == PING_LEN { Some(long(input)?) } else { None },
+        })
+    }
+}
+
+#[inline]
+fn clear_len(kind: u8) -> usize {
+    if kind & KIND == PING { PING_LEN } else { HEADER }
+}
+
+/// Gives a packet the header of a sealed one, and returns how many of its bytes stay in clear.
+#[inline]
+pub fn mark_sealed(packet: &mut [u8], counter: u32) -> usize {
+    Cursor { buffer: packet, at: 0 }.put(counter.to_le_bytes()).put([SEALED]);
+    clear_len(packet[5])
+}
+
+#[inline]
+pub fn mark_opened(packet: &mut [u8]) {
+    packet[4] = VERSION;
 }
 
 fn ack_block<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
@@ -223,8 +271,8 @@ pub fn pong(id: u64, size: u32) -> Vec<u8> {
     simple(PONG, id, &size.to_le_bytes())
 }
 
-pub fn reset(id: u64, endpoint: u64) -> Vec<u8> {
-    simple(RESET, id, &endpoint.to_le_bytes())
+pub fn reset(id: u64, endpoint: u64, token: &[u8]) -> Vec<u8> {
+    simple(RESET, id, &[&endpoint.to_le_bytes(), token].concat())
 }
 
 /// Puts the CRC32C of the rest into the first four bytes.

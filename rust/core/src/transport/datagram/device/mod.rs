@@ -95,8 +95,8 @@ pub struct Received {
 }
 
 impl Received {
-    pub fn datagrams(&self) -> impl Iterator<Item = &[u8]> {
-        self.fragment.bytes()[GRH..GRH + self.len].chunks(self.segment.max(1))
+    pub fn datagrams(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        self.fragment.bytes_mut()[GRH..GRH + self.len].chunks_mut(self.segment.max(1))
     }
 }
 

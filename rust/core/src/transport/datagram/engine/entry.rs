@@ -9,6 +9,7 @@ use crate::sys::time::{NEVER, SECOND};
 use crate::transport::datagram::device::Address;
 use crate::transport::datagram::reliable::Channel;
 use crate::transport::datagram::reliable::blocks::BlockPool;
+use crate::transport::datagram::sealing::Protection;
 use crate::transport::liveness::Monitored;
 use crate::wake::signal::{Observer, Signal};
 use crate::{Error, Result};
@@ -26,6 +27,7 @@ pub struct Entry {
     pub route: Address,
     pub peer: Option<u64>,
     pub channel: Channel,
+    pub protection: Option<Box<Protection>>,
     /// A link that carries the messages itself. The entry then only keeps watch on the peer.
     pub(super) monitored: Option<Arc<dyn Monitored>>,
     pub signal: Arc<Signal>,
@@ -62,6 +64,7 @@ impl Entry {
             route,
             peer: None,
             channel: Channel::new(geometry.capacity, geometry.lag),
+            protection: None,
             monitored: None,
             signal: Arc::default(),
             knock: None,
@@ -82,6 +85,12 @@ impl Entry {
             last_write: (0, 0),
             sending_epoch: 0,
         }
+    }
+
+    /// Whether its packets to and from that address are sealed.
+    #[inline]
+    pub(super) fn seals(&self, address: &Address) -> bool {
+        self.protection.as_ref().is_some_and(|protection| protection.covers(address))
     }
 
     pub(super) fn has_streams(&self) -> bool {

@@ -5,7 +5,9 @@ use crate::Error;
 use crate::sys::time::MILLISECOND;
 use crate::transport::datagram::device::{Address, Fault};
 use crate::transport::datagram::reliable::Malformed;
-use crate::transport::datagram::wire::{self, Ack, Body, Packet};
+use crate::transport::datagram::sealing::Refusal;
+use crate::transport::datagram::wire::{self, Ack, Body, Packet, Sealed};
+use crate::transport::protection::TAG;
 
 const MAX_CONTROL: usize = 2048;
 const SHORTEST_EPOCH: u64 = 10 * MILLISECOND;
@@ -50,15 +52,22 @@ impl Engine {
             self.queue_pairs[queue_pair].poll(&mut arrivals, &mut faults);
             let checksum = self.queue_pairs[queue_pair].limits.needs_checksum;
             any |= !arrivals.is_empty() || !faults.is_empty();
-            for arrival in arrivals.drain(..) {
+            for mut arrival in arrivals.drain(..) {
                 self.senders.advance(arrival.len, self.queue_pairs[queue_pair].limits.receive_capacity, now);
+                let from = arrival.from;
                 for datagram in arrival.datagrams() {
                     self.stats.packets_received += 1;
-                    if checksum && !wire::is_intact(datagram) {
-                        self.stats.bad_checksum += 1;
-                    } else if self.on_datagram(datagram, &arrival.from, now).is_err() {
-                        self.stats.malformed += 1;
-                    }
+                    let trailer = match Sealed::parse(datagram) {
+                        Some(sealed) if self.unseal(datagram, sealed, &from) => TAG,
+                        Some(_) => continue,
+                        None if checksum && !wire::is_intact(datagram) => {
+                            self.stats.bad_checksum += 1;
+                            continue;
+                        }
+                        None => 0,
+                    };
+                    self.stats.malformed +=
+                        u64::from(self.on_datagram(datagram, trailer, &from, now).is_err());
                 }
                 self.queue_pairs[queue_pair].repost(arrival);
             }
@@ -68,12 +77,51 @@ impl Engine {
         any
     }
 
+    /// Returns whether the datagram is genuine, and now in clear. Any other is counted.
     #[inline]
-    fn on_datagram(&mut self, datagram: &[u8], from: &Address, now: u64) -> Result<(), Malformed> {
-        let Packet { id, body } = Packet::parse(datagram).ok_or(Malformed)?;
+    fn unseal(&mut self, datagram: &mut [u8], sealed: Sealed, from: &Address) -> bool {
+        let Some(entry) = self.entries.get_mut(&sealed.id).filter(|entry| entry.failure.is_none()) else {
+            self.stats.unknown_connection += 1;
+            // The answer has no more bytes than the ping.
+            if let Some(reply_to) = sealed.reply_to.filter(|_| datagram.len() >= wire::PING_LEN + TAG)
+                && let Some(token) = self.tokens.reveal(sealed.id)
+            {
+                self.send_packet(*from, wire::reset(reply_to, self.id, &token), 0, 0);
+            }
+            return false;
+        };
+        match entry
+            .protection
+            .as_mut()
+            .map_or(Err(Refusal::Forged), |protection| protection.open(datagram, sealed))
+        {
+            Ok(()) => return true,
+            Err(Refusal::Forged) => self.stats.forged += 1,
+            Err(Refusal::Replayed) => self.stats.replayed += 1,
+        }
+        false
+    }
+
+    /// A datagram that was sealed has a `trailer`.
+    #[inline]
+    fn on_datagram(
+        &mut self,
+        datagram: &[u8],
+        trailer: usize,
+        from: &Address,
+        now: u64,
+    ) -> Result<(), Malformed> {
+        let Packet { id, body } = Packet::parse(&datagram[..datagram.len() - trailer]).ok_or(Malformed)?;
         let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.failure.is_none()) else {
             return self.on_unmatched(body, from);
         };
+        if let Some(protection) = entry.protection.as_ref().filter(|_| trailer == 0 && entry.seals(from)) {
+            match body {
+                Body::Reset { token, .. } if protection.is_peers_token(token) => self.on_reset(id, None),
+                _ => self.stats.forged += 1,
+            }
+            return Ok(());
+        }
         entry.heard = true;
         if !std::mem::replace(&mut entry.queued, true) {
             self.runnable.push_back(id);
@@ -100,9 +148,9 @@ impl Engine {
             self.report(Event::Early { id, from: *from });
         }
         match body {
-            Body::Ping { .. } => self.send_packet(*from, wire::pong(remote_id, datagram.len() as u32), 0, 0),
+            Body::Ping { .. } => self.send_packet(*from, wire::pong(remote_id, datagram.len() as u32), 0, id),
             Body::Pong { size } => self.on_pong(id, size as usize, now),
-            Body::Reset { endpoint } => self.on_reset(id, endpoint),
+            Body::Reset { endpoint, .. } => self.on_reset(id, Some(endpoint)),
             _ => {}
         }
         Ok(())
@@ -116,7 +164,7 @@ impl Engine {
                 self.stats.unknown_connection += 1;
                 // Only a ping is answered, and with no more bytes than it had.
                 if let Body::Ping { reply_to } = body {
-                    self.send_packet(*from, wire::reset(reply_to, self.id), 0, 0);
+                    self.send_packet(*from, wire::reset(reply_to, self.id, &[]), 0, 0);
                 }
             }
         }
@@ -127,7 +175,10 @@ impl Engine {
         match fault {
             Fault::Undelivered { to, errno, quoted, owner } => {
                 self.stats.undelivered += 1;
-                match Packet::parse(&quoted) {
+                let ping = |Sealed { id, reply_to, .. }| {
+                    Some(Packet { id, body: Body::Ping { reply_to: reply_to? } })
+                };
+                match Sealed::parse(&quoted).map_or_else(|| Packet::parse(&quoted), ping) {
                     Some(Packet { body: Body::Control(message), .. }) => {
                         self.report(Event::Undelivered { to, errno, message: message.to_vec() });
                     }

@@ -27,6 +27,7 @@ use crate::transport::datagram::completion::QueuePair;
 use crate::transport::datagram::device::{Address, Received};
 use crate::transport::datagram::reliable::ChannelStats;
 use crate::transport::datagram::reliable::blocks::BlockPool;
+use crate::transport::datagram::sealing::{Encryption, Protection, Tokens};
 use crate::transport::datagram::wire;
 use crate::transport::liveness::Keepalive;
 use crate::wake::signal::Signal;
@@ -44,6 +45,9 @@ counters! {
         packets_received,
         bad_checksum,
         malformed,
+        /// Packets for an encrypted connection that its peer did not seal, or that have come before.
+        forged,
+        replayed,
         unknown_connection,
         /// Control packets that found a queue full.
         control_dropped,
@@ -107,6 +111,7 @@ pub(crate) struct Engine {
     peers: Peers,
     keepalive: Keepalive,
     blocks: BlockPool,
+    pub tokens: Tokens,
     trim_at: u64,
     /// Lazy: an owner that wants a later time leaves its entry, and sets a new one when that comes up.
     timers: BinaryHeap<Reverse<(u64, Timer)>>,
@@ -139,6 +144,7 @@ impl Engine {
             peers: Peers::default(),
             keepalive: Keepalive::new(peer_timeout),
             blocks: BlockPool::default(),
+            tokens: Tokens::default(),
             trim_at: NEVER,
             timers: BinaryHeap::new(),
             runnable: VecDeque::new(),
@@ -247,8 +253,18 @@ impl Engine {
     }
 
     /// Starts to take and acknowledge a connection's data.
-    pub fn open(&mut self, id: u64, remote_id: u64, route: Address, window: u64) {
-        self.entries.add(id, Entry::new(remote_id, route, window));
+    pub fn open(
+        &mut self,
+        id: u64,
+        remote_id: u64,
+        route: Address,
+        window: u64,
+        encryption: Option<&Encryption>,
+    ) {
+        let mut entry = Entry::new(remote_id, route, window);
+        entry.protection = encryption.map(Protection::new);
+        self.entries.add(id, entry);
+        self.tokens.settle(id);
     }
 
     #[inline]
@@ -288,9 +304,16 @@ impl Engine {
     /// Forgets a connection. Unless that `ends_in_reset`, the peer finds out when it next asks.
     pub fn remove(&mut self, id: u64) {
         self.leave_peer(id);
+        self.tokens.settle(id);
         let Some(mut entry) = self.entries.remove(&id) else { return };
         if entry.ends_in_reset && entry.failure.is_none() {
-            self.send_packet(entry.route, wire::reset(entry.remote_id, self.id), 0, 0);
+            let token = entry.protection.as_ref().and_then(|_| self.tokens.reveal(id));
+            self.send_packet(
+                entry.route,
+                wire::reset(entry.remote_id, self.id, token.as_slice().as_flattened()),
+                0,
+                0,
+            );
         }
         let unconfirmed = entry.unconfirmed();
         self.stats.unconfirmed_bytes += unconfirmed.unwrap_or(0);

@@ -6,7 +6,8 @@ use super::{Engine, Entry, Timer};
 use crate::sys::time::MICROSECOND;
 use crate::transport::datagram::completion::{QueuePair, Train};
 use crate::transport::datagram::device::Address;
-use crate::transport::datagram::reliable::Shape;
+use crate::transport::datagram::reliable::{Integrity, Shape};
+use crate::transport::datagram::sealing::Protection;
 use crate::transport::datagram::wire::{self, MIN_MTU};
 
 const MAX_OUTBOX: usize = 32768;
@@ -28,6 +29,8 @@ pub(super) struct Outgoing {
     packet: Vec<u8>,
     padded_len: usize,
     owner: u64,
+    /// With its owner's keys, as it leaves. Any earlier, the packets that overtook it could make it a replay.
+    is_sealed: bool,
 }
 
 #[derive(Default)]
@@ -57,14 +60,33 @@ fn queue_pair_for<'a>(queue_pairs: &'a mut [QueuePair], address: &Address) -> Op
     queue_pairs.get_mut(index)
 }
 
-fn send_single(queue_pair: &mut QueuePair, to: Address, packet: &[u8], len: usize, owner: u64) -> bool {
+fn integrity<'a>(
+    protection: Option<&'a mut Protection>,
+    to: &Address,
+    queue_pair: &QueuePair,
+) -> Integrity<'a> {
+    match protection.filter(|protection| protection.covers(to)) {
+        Some(protection) => Integrity::Sealed(protection),
+        None if queue_pair.limits.needs_checksum => Integrity::Checksum,
+        None => Integrity::Device,
+    }
+}
+
+/// It is padded to `len` on the wire.
+fn send_single(
+    queue_pair: &mut QueuePair,
+    to: Address,
+    packet: &[u8],
+    len: usize,
+    owner: u64,
+    integrity: &mut Integrity,
+) -> bool {
+    let len = len.max(packet.len() + integrity.trailer());
     let Some(mut fragment) = queue_pair.reserve(len) else { return false };
     let buffer = &mut fragment.bytes_mut()[..len];
     buffer[..packet.len()].copy_from_slice(packet);
     buffer[packet.len()..].fill(0);
-    if queue_pair.limits.needs_checksum {
-        wire::seal(buffer);
-    }
+    integrity.finish(buffer);
     queue_pair.send(Train { fragment, len, segment: len, to, owner });
     true
 }
@@ -87,7 +109,9 @@ fn take_turn(
 ) -> Turn {
     let (channel, limits) = (&mut entry.channel, queue_pair.limits);
     let mtu = mtu.min(limits.max_datagram).max(MIN_MTU);
-    let shape = Shape { mtu, max_packets: (limits.max_train / mtu).clamp(1, limits.max_segments) };
+    let integrity = &mut integrity(entry.protection.as_deref_mut(), &entry.route, queue_pair);
+    let max_packets = (limits.max_train / mtu).clamp(1, limits.max_segments);
+    let shape = Shape { mtu, max_packets, trailer: integrity.trailer() };
     let mut bytes = 0;
     while let Some(plan) = channel.plan(shape, budget, now) {
         if bytes >= TURN * limits.max_train.max(16 << 10) {
@@ -95,7 +119,7 @@ fn take_turn(
         }
         let (len, segment) = (plan.len, plan.segment);
         let Some(mut fragment) = queue_pair.reserve(len) else { return Turn::Starved };
-        channel.write(plan, &mut fragment.bytes_mut()[..len], entry.remote_id, limits.needs_checksum, now);
+        channel.write(plan, &mut fragment.bytes_mut()[..len], entry.remote_id, integrity, now);
         queue_pair.send(Train { fragment, len, segment, to: entry.route, owner: id });
         *packets += len.div_ceil(segment) as u64;
         bytes += len;
@@ -104,7 +128,7 @@ fn take_turn(
         let mut packet = [0; MIN_MTU];
         let ack = channel.receiver.ack(budget, channel.sender.stopping(), now);
         let len = wire::write_ack(&mut packet, entry.remote_id, &ack);
-        if !send_single(queue_pair, entry.route, &packet[..len], len, id) {
+        if !send_single(queue_pair, entry.route, &packet[..len], len, id, integrity) {
             return Turn::Starved;
         }
         channel.receiver.acked();
@@ -116,7 +140,9 @@ fn take_turn(
 impl Engine {
     pub(super) fn send_packet(&mut self, to: Address, packet: Vec<u8>, padded_len: usize, owner: u64) {
         if self.outbox.len() < MAX_OUTBOX {
-            let outgoing = Outgoing { to, padded_len: padded_len.max(packet.len()), packet, owner };
+            let is_sealed = self.entries.get(&owner).is_some_and(|entry| entry.seals(&to));
+            let outgoing =
+                Outgoing { to, padded_len: padded_len.max(packet.len()), packet, owner, is_sealed };
             self.outbox.push_back(outgoing);
         } else {
             self.stats.control_dropped += 1;
@@ -130,12 +156,16 @@ impl Engine {
                 self.serve(id, now);
             }
         }
-        while let Some(Outgoing { to, packet, padded_len, owner }) = self.outbox.front() {
+        while let Some(Outgoing { to, packet, padded_len, owner, is_sealed }) = self.outbox.front() {
+            let protection = self.entries.get_mut(owner).and_then(|entry| entry.protection.as_deref_mut());
             match queue_pair_for(&mut self.queue_pairs, to)
                 .filter(|queue_pair| *padded_len <= queue_pair.limits.max_train)
             {
+                // Its connection has gone meanwhile.
+                Some(_) if *is_sealed && protection.is_none() => {}
                 Some(queue_pair) => {
-                    if !send_single(queue_pair, *to, packet, *padded_len, *owner) {
+                    let integrity = &mut integrity(protection, to, queue_pair);
+                    if !send_single(queue_pair, *to, packet, *padded_len, *owner, integrity) {
                         break;
                     }
                     self.stats.packets_sent += 1;

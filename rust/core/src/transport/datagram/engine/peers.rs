@@ -195,9 +195,10 @@ impl Engine {
         self.probe_mtu(key, now);
     }
 
-    pub(super) fn on_reset(&mut self, id: u64, endpoint: u64) {
+    /// `endpoint` is the sender's id, if the packet's word for that counts.
+    pub(super) fn on_reset(&mut self, id: u64, endpoint: Option<u64>) {
         match self.peer_of(id) {
-            Some((key, peer)) if peer.endpoint != endpoint => {
+            Some((key, peer)) if endpoint.is_some_and(|endpoint| endpoint != peer.endpoint) => {
                 self.fail_peer(key, &Error::lost("the peer is gone, and another endpoint has its address"));
             }
             found => {
@@ -214,8 +215,10 @@ impl Engine {
 
     /// A packet of this connection failed. Only a report that is `proved` to be about it can end it.
     pub(super) fn on_undelivered(&mut self, id: u64, errno: i32, proved: bool) {
+        // Whoever sees a ping can forge a report of it, but cannot keep a living peer from answering.
+        let is_sealed = self.entries.get(&id).is_some_and(|entry| entry.protection.is_some());
         let Some((key, peer)) = self.peer_of(id) else { return };
-        if errno == libc::ECONNREFUSED && proved {
+        if errno == libc::ECONNREFUSED && proved && (!is_sealed || peer.liveness.ignores_pings()) {
             self.fail_peer(key, &Error::lost("the peer is gone: nothing has its port any more"));
         } else if errno != libc::EMSGSIZE || !proved {
             peer.last_errno = Some(errno);

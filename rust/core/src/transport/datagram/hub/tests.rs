@@ -57,7 +57,7 @@ impl World {
             let mut engine =
                 Engine::new(1, vec![QueuePair::new(Box::new(device), sizes).unwrap()], 100 * SECOND);
             let route = routes.next().unwrap();
-            engine.open(ID, ID, route, WINDOW);
+            engine.open(ID, ID, route, WINDOW, None);
             engine.establish(
                 ID,
                 PeerPath { route, endpoint: 1, initial_mtu: 8972, mtu_ladder: vec![8972] },

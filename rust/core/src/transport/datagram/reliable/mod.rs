@@ -18,7 +18,9 @@ use self::blocks::BlockPool;
 pub use self::receiver::Receiver;
 pub use self::sender::Sender;
 use crate::counters::counters;
+use crate::transport::datagram::sealing::Protection;
 use crate::transport::datagram::wire::{self, Ack, DATA_HEADER, Data};
+use crate::transport::protection::TAG;
 
 counters! {
     ChannelStats {
@@ -40,6 +42,33 @@ pub struct Malformed;
 pub struct Shape {
     pub mtu: usize,
     pub max_packets: usize,
+    /// The bytes that follow the payload of each packet.
+    pub trailer: usize,
+}
+
+/// How a packet is made proof against damage.
+pub enum Integrity<'a> {
+    /// The device sees to it.
+    Device,
+    Checksum,
+    Sealed(&'a mut Protection),
+}
+
+impl Integrity<'_> {
+    #[inline]
+    pub fn trailer(&self) -> usize {
+        if matches!(self, Self::Sealed(_)) { TAG } else { 0 }
+    }
+
+    /// For a packet that is complete but for that.
+    #[inline]
+    pub fn finish(&mut self, packet: &mut [u8]) {
+        match self {
+            Self::Device => {}
+            Self::Checksum => wire::seal(packet),
+            Self::Sealed(protection) => protection.seal(packet),
+        }
+    }
 }
 
 /// The next train, sized but not yet written.
@@ -105,27 +134,29 @@ impl Channel {
         let (range, packets) = self.sender.next(shape, now)?;
         let with_ack = self.sender.notice_due() || self.receiver.owes_ack();
         let ack = with_ack.then(|| self.receiver.ack(budget, self.sender.stopping(), now));
-        let (ack_len, per_packet) = (ack.as_ref().map_or(0, Ack::size), shape.mtu - DATA_HEADER);
+        let overhead = DATA_HEADER + shape.trailer;
+        let (ack_len, per_packet) = (ack.as_ref().map_or(0, Ack::size), shape.mtu - overhead);
         let payload = ((range.end - range.start) as usize).min(packets * per_packet - ack_len);
-        let len = payload + ack_len + (payload + ack_len).div_ceil(per_packet).max(1) * DATA_HEADER;
+        let len = payload + ack_len + (payload + ack_len).div_ceil(per_packet).max(1) * overhead;
         Some(Plan { offset: range.start, payload, ack, len, segment: shape.mtu })
     }
 
     /// Writes the planned train to `buffer`, which has its length.
-    pub fn write(&mut self, plan: Plan, buffer: &mut [u8], id: u64, checksum: bool, now: u64) {
+    pub fn write(&mut self, plan: Plan, buffer: &mut [u8], id: u64, integrity: &mut Integrity, now: u64) {
         let (mut offset, mut ack) = (plan.offset, plan.ack.as_ref());
         let end = offset + plan.payload as u64;
         if ack.is_some() {
             self.receiver.acked();
         }
         for packet in buffer.chunks_mut(plan.segment) {
-            let len = packet.len() - DATA_HEADER - ack.map_or(0, Ack::size);
+            let len = packet.len() - DATA_HEADER - integrity.trailer() - ack.map_or(0, Ack::size);
             let data = self.sender.record(offset, len, offset + len as u64 == end, now, &mut self.stats);
             let start = wire::write_data(packet, id, data, ack.take());
-            if checksum {
+            if let Integrity::Checksum = integrity {
                 wire::seal_with(packet, start, self.sender.queue.pieces(offset, len));
             } else {
-                self.sender.queue.read_to_slice(offset, &mut packet[start..]);
+                self.sender.queue.read_to_slice(offset, &mut packet[start..start + len]);
+                integrity.finish(packet);
             }
             offset += len as u64;
         }
