@@ -6,6 +6,7 @@
 
 pub mod datagram;
 mod liveness;
+pub mod noise;
 pub mod protection;
 pub mod rdma;
 pub mod shm;
@@ -53,6 +54,7 @@ impl Link {
         host.iter().filter(|_| transport != "shm").for_each(|host| host.discard(id));
         // A listener would give the handshake up if its socket ended before the RTU came by verbs.
         sockets.iter().filter(|_| !matches!(transport, "tcp" | "verbs")).for_each(|sockets| sockets.discard(id));
+        let is_sealed = entry.settle_protection(&path.route);
         let link = match (transport, host, fabric, path.route) {
             ("tcp", ..) => {
                 let sockets = sockets.ok_or_else(|| io::Error::other("the endpoint has no TCP"))?;
@@ -60,6 +62,8 @@ impl Link {
             }
             ("shm", Some(host), ..) => Self::Shm(entry, host.clone(), host.take(id, signal, knock.clone())?),
             ("udp" | "sim", ..) => Self::Datagram(entry),
+            // An RDMA read would cross the fabric in clear.
+            ("verbs", ..) if is_sealed => Self::Datagram(entry),
             ("verbs", _, Some(fabric), Address::Ib(peer)) => {
                 Self::Rdma(entry, Rdma::new(fabric, peer, signal))
             }

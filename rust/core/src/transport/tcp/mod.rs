@@ -17,3 +17,4 @@ mod sockets;
 
 pub(crate) use self::socket::Socket;
 pub(crate) use self::sockets::Sockets;
+pub use self::sockets::TcpStats;
