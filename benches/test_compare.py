@@ -169,4 +169,7 @@ def test_the_rows_on_one_host_run_and_are_saved(tmp_path):
 def test_the_rows_between_namespaces_run():
     needs.require_namespaces()
     needs.require_tool("cc")
-    check_runs(["veth-latency", "veth-1MiB", "lossy-p99"], ["burstwire-tcp", "udp-polled", "udp-trains", "tcp-default"])
+    check_runs(
+        ["veth-latency", "veth-1MiB", "lossy-p99"],
+        ["burstwire-tcp", "udp-polled", "udp-trains", "tcp-default"],
+    )

@@ -198,7 +198,9 @@ def test_a_waiting_receiver_is_not_used_up():
     assert_found(found["transport"], "warning", "this is `burstwire recv`", "perf --listen")
 
 
-@pytest.mark.parametrize(("firewall", "why"), [("drop", "did not answer over UDP"), ("reject", "rejects UDP")])
+@pytest.mark.parametrize(
+    ("firewall", "why"), [("drop", "did not answer over UDP"), ("reject", "rejects UDP")]
+)
 def test_why_tcp_was_chosen(veth, firewall, why):
     near, far = veth()
     far.drop("meta l4proto udp") if firewall == "drop" else far.reject("icmp type port-unreachable")

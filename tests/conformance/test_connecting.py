@@ -280,5 +280,6 @@ def test_endpoint_counters(world):
     stats = endpoint.stats()
     assert all(isinstance(stats[name], int) for name in faults + work)
     assert stats["connections"] == 1
-    assert min(stats["packets_sent"], stats["packets_received"], stats["posts"]) > 0
+    used = ["tcp_sockets"] if world.transport == "tcp" else ["packets_sent", "packets_received", "posts"]
+    assert min(stats[name] for name in used) > 0
     assert stats["posts"] >= stats["signalled"] >= stats["completions"]

@@ -39,6 +39,8 @@ def proof(secret, role, *parts):
 
 
 class Client:
+    transport = b"udp"
+
     def __init__(self, address, *, secret=None, private_data=b"", extra_fields=None, versions=(1, 1)):
         host, port = address.rsplit(":", 1)
         self.socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
@@ -47,7 +49,7 @@ class Client:
         self.secret, self.versions = secret, versions
         self.id, self.remote_id, self.cookie = int.from_bytes(os.urandom(8)), 0, None
         terms = struct.pack("<8sIQQIH", os.urandom(8), 0, 1 << 20, 1 << 40, 512, 0)
-        self.fields = {TERMS: terms, PATHS: b"udp", PRIVATE_DATA: private_data} | (extra_fields or {})
+        self.fields = {TERMS: terms, PATHS: self.transport, PRIVATE_DATA: private_data} | (extra_fields or {})
         self.number = self.offset = 0
 
     def send(self, kind, id, body):
@@ -101,7 +103,7 @@ class Client:
     def connect(self):
         kind, fields = self.ask()
         assert kind == REP, fields
-        self.say(RTU, {PATHS: b"udp"})
+        self.say(RTU, {PATHS: self.transport})
         return fields
 
     def write(self, stream):

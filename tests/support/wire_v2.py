@@ -51,7 +51,7 @@ class Client(v1.Client):
         payload, state = bytes(self.noise.read_message(fields[NOISE])), self.noise.noise_protocol
         self.sending, self.receiving = state.cipher_state_encrypt.k, state.cipher_state_decrypt.k
         self.peer_token, self.control_key = payload[:16], derive(self.sending, b"control")
-        self.say(v1.RTU, {v1.PATHS: b"udp"})
+        self.say(v1.RTU, {v1.PATHS: self.transport})
         return payload[16:]
 
     def say(self, kind, fields=None):

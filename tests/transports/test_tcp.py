@@ -62,14 +62,15 @@ def test_auto_takes_tcp_when_udp_does_not_get_through(hosts, firewall):
 def test_auto_follows_a_firewall_that_comes_and_goes(hosts):
     _, far, ours, theirs = hosts
     listener, address = theirs.listen(), f"[{far.ipv6}]:{split(theirs.address)[1]}"
-    assert ours.connect(address).transport == "udp"
+    dialled = [ours.connect(address)]
     assert ours.stats()["tcp_sockets"] == theirs.stats()["tcp_sockets"] == 0
     far.drop("meta l4proto udp")
-    assert ours.connect(address).transport == "tcp"
+    dialled.append(ours.connect(address))
     far.heal()
-    assert ours.connect(address).transport == "udp"
+    dialled.append(ours.connect(address))
+    accepted = [listener.accept(timeout=PATIENCE) for _ in dialled]
+    assert [conn.transport for conn in dialled + accepted] == ["udp", "tcp", "udp"] * 2
     wait_until(lambda: ours.stats()["tcp_sockets"] == theirs.stats()["tcp_sockets"] == 1)
-    assert [listener.accept(timeout=PATIENCE).transport for _ in range(3)] == ["udp", "tcp", "udp"]
 
 
 def test_a_refusal_that_does_not_last_is_no_reason_for_tcp(hosts):

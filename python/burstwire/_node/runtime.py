@@ -287,7 +287,9 @@ class Runtime:
         return None
 
 
-def open_endpoint(where: address.Address, options: Options, linger: float = 0, *, may_listen: bool = True) -> Hold:
+def open_endpoint(
+    where: address.Address, options: Options, linger: float = 0, *, may_listen: bool = True
+) -> Hold:
     """`where` is not a name. The result is the endpoint's only hold."""
     if sys.is_finalizing():
         raise InvalidState(f"cannot open an endpoint on {where}: the interpreter is shutting down")

@@ -27,27 +27,37 @@ class Tcp(Carrier):
     silence_hint = "its TCP port open"
 
     def __init__(
-        self, core: _core.Endpoint, own: _core.Route, mtu: int, port: _core.TcpPort | OSError | None, *, asked_for: bool
+        self,
+        core: _core.Endpoint,
+        own: _core.Route,
+        mtu: int,
+        port: _core.TcpPort | OSError | None,
+        *,
+        asked_for: bool,
     ) -> None:
         """`port` is what came of binding, or None on an endpoint that takes no connections by IP."""
         self._core, self._mtu, self._port, self._asked_for = core, mtu, port, asked_for
         self._own_port = b"" if own.is_ib else own.socket_address[1].to_bytes(2, "little")
         self._why_not_listening: str | None = "it does not listen on TCP"
+        if asked_for:
+            self._start_listening()  # So that a client learns which service is missing, as it would by UDP.
 
-    def listen(self, address: str) -> None:
-        try:
-            port, self._port = self._port, None
-            if isinstance(port, OSError):
-                raise OSError(port.errno, port.strerror)
-            if port:
+    def _start_listening(self) -> None:
+        if isinstance(port := self._port, _core.TcpPort):
+            self._port = None
+            try:
                 self._core.listen_tcp(port)
                 self._why_not_listening = None
-        except OSError as error:
-            cause = "another program has it" if error.errno == errno.EADDRINUSE else error.strerror
-            self._why_not_listening = f"its TCP port could not be opened: {cause}"
-            if self._asked_for:
+            except OSError as error:
                 self._port = OSError(error.errno, error.strerror)
-                raise BindError(error.errno, f"cannot listen on {address} by TCP: {error.strerror}") from None
+
+    def listen(self, address: str) -> None:
+        self._start_listening()
+        if isinstance(error := self._port, OSError):
+            if self._asked_for:
+                raise BindError(error.errno, f"cannot listen on {address} by TCP: {error.strerror}")
+            cause = "another program has it" if error.errno == errno.EADDRINUSE else error.strerror
+            self._port, self._why_not_listening = None, f"its TCP port could not be opened: {cause}"
             _log.warning("the listener on %s passes TCP over, since %s", address, self._why_not_listening)
 
     def obstacle(self, route: _core.Route | None) -> str | None:

@@ -78,14 +78,20 @@ def _transport(host: Host, connection: "bw.Connection") -> Finding:
         advice = "It works as it is. UDP connects sooner and recovers faster from loss: let every firewall pass it."
         return Finding("transport", "warning", summary, advice)
     if "tcp" in reasons and "was asked for" not in reasons["tcp"] and chosen == "udp":
-        advice = "Clients that UDP does not reach cannot connect: free that TCP port, or update burstwire there."
+        advice = (
+            "Clients that UDP does not reach cannot connect: free that TCP port, or update burstwire there."
+        )
         return Finding("transport", "note", f"{summary}; not tcp either: {reasons['tcp']}", advice)
     return Finding("transport", "ok", summary)
 
 
 def _path_mtu(connection: "bw.Connection") -> Finding:
     if connection.mtu is None:
-        return Finding("path_mtu", "ok", "the kernel finds it for TCP" if connection.transport == "tcp" else "shared memory has none")
+        return Finding(
+            "path_mtu",
+            "ok",
+            "the kernel finds it for TCP" if connection.transport == "tcp" else "shared memory has none",
+        )
     limit, deadline = connection.limits.mtu, time.monotonic() + _PROBE_TIME
     while connection.mtu < limit and time.monotonic() < deadline:
         time.sleep(_PROBE_STEP)

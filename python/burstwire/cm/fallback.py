@@ -65,7 +65,9 @@ class Fallback:
 
     def _is_stand_in(self, session: Session, route: _core.Route) -> bool:
         carrier = self._carrier
-        return bool(carrier and carrier.carries(route) and not carrier.carries(session.pending.dialled_routes[0]))
+        return bool(
+            carrier and carrier.carries(route) and not carrier.carries(session.pending.dialled_routes[0])
+        )
 
     def _add_stand_ins(self, session: Session) -> None:
         handshake = session.pending
@@ -88,7 +90,9 @@ class Fallback:
         """Strikes off a route that cannot work. Returns an error once none is left."""
         handshake, carrier = session.pending, self._local.carrier(route)
         is_stand_in = self._is_stand_in(session, route)
-        if not (carrier.is_final(code) or (is_stand_in and code == errno.ETIMEDOUT and not handshake.challenges)):
+        if not (
+            carrier.is_final(code) or (is_stand_in and code == errno.ETIMEDOUT and not handshake.challenges)
+        ):
             return None
         struck = [
             each

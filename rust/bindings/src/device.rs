@@ -158,7 +158,9 @@ impl TcpPort {
     /// It has the address and the number of a UDP port.
     #[new]
     fn new(beside: Route) -> PyResult<Self> {
-        let Address::Ip { remote, .. } = beside.0 else { return Err(PyValueError::new_err("that is no IP address")) };
+        let Address::Ip { remote, .. } = beside.0 else {
+            return Err(PyValueError::new_err("that is no IP address"));
+        };
         Ok(Self(Local::new(Mutex::new(Some(TcpSocket::bind(remote).map_err(os_error)?)))))
     }
 

@@ -127,7 +127,8 @@ impl Endpoint {
         if let Some(sockets) = self.sockets.get() {
             return Ok(sockets);
         }
-        let own = self.hub.inspect(|engine, _| Some(engine.queue_pairs.first_mut()?.device().local_address()));
+        let own =
+            self.hub.inspect(|engine, _| Some(engine.queue_pairs.first_mut()?.device().local_address()));
         let (Some(Address::Ip { remote: own, .. }), false) = (own, *is_stopped) else {
             return Err(io::Error::from_raw_os_error(libc::EADDRNOTAVAIL));
         };
@@ -153,7 +154,8 @@ impl Endpoint {
     }
 
     fn report_undelivered(&self, to: Address, errno: i32, message: &[u8]) {
-        self.hub.inspect(|engine, _| engine.report(Event::Undelivered { to, errno, message: message.into() }));
+        self.hub
+            .inspect(|engine, _| engine.report(Event::Undelivered { to, errno, message: message.into() }));
     }
 
     pub fn fabric(&self) -> Option<Arc<Fabric>> {
@@ -255,7 +257,15 @@ impl Endpoint {
         let (signal, loss) = shared.ok_or_else(|| io::Error::other("the endpoint is closed"))?;
         let entry = datagram::Link { hub: self.hub.clone(), id, signal, loss };
         let knock = Watch::new(id, self.progress.watches.inbox.clone());
-        let link = Link::establish(transport, entry, path, knock.clone(), self.shm.as_ref(), self.fabric(), self.sockets.get())?;
+        let link = Link::establish(
+            transport,
+            entry,
+            path,
+            knock.clone(),
+            self.shm.as_ref(),
+            self.fabric(),
+            self.sockets.get(),
+        )?;
         let connection = Arc::new(Connection::new(name, link, terms, self.progress.clone(), knock));
         self.progress.add(id, &connection);
         Ok(connection)

@@ -1,5 +1,7 @@
 //! The bodies of the targets live with the core's tests, which run them from fixed seeds on stable Rust.
 
+#[path = "../../core/tests/fuzz/frames.rs"]
+pub mod frames;
 #[path = "../../core/tests/fuzz/heap.rs"]
 mod heap;
 #[path = "../../core/tests/fuzz/input.rs"]

@@ -76,7 +76,8 @@ impl Timer {
 
 /// Sleeps until one of the descriptors is readable.
 pub fn await_readable(descriptors: [Option<RawFd>; 2]) {
-    let mut set = descriptors.map(|fd| libc::pollfd { fd: fd.unwrap_or(-1), events: libc::POLLIN, revents: 0 });
+    let mut set =
+        descriptors.map(|fd| libc::pollfd { fd: fd.unwrap_or(-1), events: libc::POLLIN, revents: 0 });
     // SAFETY: the kernel writes only within the two entries.
     unsafe { libc::poll(set.as_mut_ptr(), 2, -1) };
 }
@@ -105,7 +106,10 @@ impl Epoll {
         // SAFETY: there is room for as many events as are asked for.
         let count = unsafe { libc::epoll_wait(self.raw(), events.as_mut_ptr(), events.len() as _, 0) };
         let ended = (libc::EPOLLRDHUP | libc::EPOLLHUP | libc::EPOLLERR) as u32;
-        events.into_iter().take(count.max(0) as usize).map(move |event| (event.u64, event.events & ended != 0))
+        events
+            .into_iter()
+            .take(count.max(0) as usize)
+            .map(move |event| (event.u64, event.events & ended != 0))
     }
 
     pub fn remove(&self, fd: RawFd) -> io::Result<()> {

@@ -102,6 +102,7 @@ impl TcpSocket {
     pub fn available(&self) -> usize {
         let mut count: libc::c_int = 0;
         // SAFETY: the kernel writes one `c_int`.
-        checked(unsafe { libc::ioctl(self.0.raw(), libc::FIONREAD, &mut count) }).map_or(0, |_| count as usize)
+        checked(unsafe { libc::ioctl(self.0.raw(), libc::FIONREAD, &mut count) })
+            .map_or(0, |_| count as usize)
     }
 }

@@ -53,7 +53,10 @@ impl Link {
         let (id, signal) = (entry.id, entry.signal.clone());
         host.iter().filter(|_| transport != "shm").for_each(|host| host.discard(id));
         // A listener would give the handshake up if its socket ended before the RTU came by verbs.
-        sockets.iter().filter(|_| !matches!(transport, "tcp" | "verbs")).for_each(|sockets| sockets.discard(id));
+        sockets
+            .iter()
+            .filter(|_| !matches!(transport, "tcp" | "verbs"))
+            .for_each(|sockets| sockets.discard(id));
         let is_sealed = entry.settle_protection(&path.route);
         let link = match (transport, host, fabric, path.route) {
             ("tcp", ..) => {
@@ -78,7 +81,8 @@ impl Link {
 
     /// The part that all kinds share: the connection's signal, what is confirmed, and the state of the close.
     pub fn entry(&self) -> &datagram::Link {
-        let (Self::Shm(entry, ..) | Self::Datagram(entry) | Self::Rdma(entry, _) | Self::Tcp(entry, _)) = self;
+        let (Self::Shm(entry, ..) | Self::Datagram(entry) | Self::Rdma(entry, _) | Self::Tcp(entry, _)) =
+            self;
         entry
     }
 

@@ -1,5 +1,6 @@
 //! Short, seeded runs of the fuzz targets. `rust/fuzz` puts the same modules under libFuzzer.
 
+mod frames;
 mod heap;
 mod input;
 mod packets;
@@ -19,6 +20,11 @@ fn run_seeds(target: fn(&[u8]), count: u64) {
 #[test]
 fn packets_harm_only_their_own_connection() {
     run_seeds(packets::run, 2000);
+}
+
+#[test]
+fn tcp_frames_deliver_nothing_false() {
+    run_seeds(frames::run, 2000);
 }
 
 #[test]

@@ -34,7 +34,7 @@ static DATA: LazyLock<Vec<u8>> = LazyLock::new(|| {
     (0..LONGEST + 256).map(|_| random.u8(..)).collect()
 });
 
-fn message(number: usize, len: usize) -> &'static [u8] {
+pub fn message(number: usize, len: usize) -> &'static [u8] {
     &DATA[number % 256..][..len]
 }
 

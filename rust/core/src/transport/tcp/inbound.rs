@@ -10,12 +10,12 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::frame::{self, GREETING, HEADER, Kind, LARGE, Ledger, PREFIX, START, STOP, Status};
 use super::queue::{Queue, SMALL};
+use crate::Error;
 use crate::record::{self, Geometry, Record, Source};
 use crate::sys::copy::copy;
 use crate::sys::tcp::TcpSocket;
 use crate::sys::time::MICROSECOND;
 use crate::transport::protection::{Opener, TAG};
-use crate::Error;
 
 /// How long a record waits in the kernel for its reader. The frames behind it wait too.
 const PATIENCE: u64 = 100 * MICROSECOND;
@@ -114,7 +114,9 @@ impl Inbound {
             if patient.is_some_and(|now| self.waits_for_reader(now)) || (budget == 0 && !is_drained) {
                 return Ok(Pause::HasMore);
             }
-            let Some(socket) = self.socket.as_ref().filter(|_| !is_drained) else { return Ok(Pause::Drained) };
+            let Some(socket) = self.socket.as_ref().filter(|_| !is_drained) else {
+                return Ok(Pause::Drained);
+            };
             let (rest, raw) = match &mut self.long {
                 Some(LongFrame { bytes, len, .. }) => {
                     let missing = *len - bytes.len();
@@ -145,7 +147,11 @@ impl Inbound {
         if let Some(LongFrame { mut bytes, .. }) = self.long.take_if(|long| long.bytes.len() == long.len) {
             let end = self.open(&mut bytes)?;
             bytes.truncate(end);
-            if end > PREFIX { self.queue.push(bytes, PREFIX) } else { self.queue.recycle(bytes) }
+            if end > PREFIX {
+                self.queue.push(bytes, PREFIX)
+            } else {
+                self.queue.recycle(bytes)
+            }
             self.ledger.ours.delivered.store(self.queue.end, Release);
         }
         if self.filled == 0 {
@@ -271,7 +277,8 @@ impl Inbound {
         let (start, rest) = to.split_at_mut(held.len().min(to.len()));
         copy(&held[..start.len()], start);
         let (missing, wanted) = (len - bytes.len(), rest.len());
-        let received = self.socket.as_ref().and_then(|socket| socket.receive(rest, &mut self.raw[..GLIMPSE]).ok());
+        let received =
+            self.socket.as_ref().and_then(|socket| socket.receive(rest, &mut self.raw[..GLIMPSE]).ok());
         match (received.and_then(|count| count.checked_sub(missing)), self.ledger.hear(Status::of(&bytes))) {
             (Some(beyond), Ok(is_answer_due)) => {
                 let padding = missing - wanted;
@@ -393,7 +400,11 @@ impl Source for Arrived<'_> {
 
     fn read(&self, to: &mut [MaybeUninit<u8>]) {
         let mut inbound = self.inbound.borrow_mut();
-        if inbound.queue.len() > 0 { inbound.queue.read(record::HEADER, to) } else { inbound.read_from_kernel(to) }
+        if inbound.queue.len() > 0 {
+            inbound.queue.read(record::HEADER, to)
+        } else {
+            inbound.read_from_kernel(to)
+        }
     }
 
     fn advance(&mut self, record: Record) {

@@ -130,7 +130,8 @@ impl Socket {
     pub fn try_read(self: &Arc<Self>, reader: &mut Reader, target: &mut impl Target, limit: usize) -> usize {
         let mut inbound = self.inbound.lock();
         let before = inbound.queue.start;
-        let count = if inbound.is_spoiled { 0 } else { reader.try_read(&mut Queued(&mut inbound), target, limit) };
+        let count =
+            if inbound.is_spoiled { 0 } else { reader.try_read(&mut Queued(&mut inbound), target, limit) };
         let (news, after) = (News::take(&mut inbound), inbound.queue.start);
         drop(inbound);
         self.has_read(news, before, after);

@@ -9,7 +9,9 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::frame::{self, GREETING, HEADER, Kind, LARGE, Ledger, MAX_CONTROL, PING, PREFIX, START, STOP, Status};
+use super::frame::{
+    self, GREETING, HEADER, Kind, LARGE, Ledger, MAX_CONTROL, PING, PREFIX, START, STOP, Status,
+};
 use crate::record::{self, PART, Record, Sink};
 use crate::sys::copy::copy;
 use crate::sys::reserve;
@@ -89,7 +91,9 @@ impl Outbound {
             self.buffer.copy_within(self.sent..self.end, 0);
         } else {
             let mut buffer = Vec::new();
-            if may_fail && !((size < PART || reserve::has_headroom(size)) && buffer.try_reserve_exact(size).is_ok()) {
+            if may_fail
+                && !((size < PART || reserve::has_headroom(size)) && buffer.try_reserve_exact(size).is_ok())
+            {
                 return false;
             }
             buffer.reserve_exact(size);
@@ -127,7 +131,8 @@ impl Outbound {
     /// Begins the stream of the connection that has this id at the peer.
     pub fn start(&mut self, remote_id: u64, mut sealer: Option<Sealer>) {
         let tag = &[0; TAG][..if sealer.is_some() { TAG } else { 0 }];
-        let mut start = [&frame::header(Kind::Start, 8 + tag.len())[..], &remote_id.to_le_bytes(), tag].concat();
+        let mut start =
+            [&frame::header(Kind::Start, 8 + tag.len())[..], &remote_id.to_le_bytes(), tag].concat();
         sealer.iter_mut().for_each(|sealer| sealer.seal(&mut start, START));
         self.push(&start);
         (self.has_started, self.sealer) = (true, sealer);
@@ -220,7 +225,8 @@ impl Outbound {
         });
         match sent {
             Some(Ok(count)) => (self.sent, self.is_corked) = (self.sent + count, more),
-            Some(Err(error)) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory) => {}
+            Some(Err(error))
+                if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory) => {}
             // The inbound half tells of the end, once it has read all that came before.
             Some(Err(error)) => (self.socket, self.errno, self.sent) = (None, error.raw_os_error(), self.end),
             None => self.sent = self.end,
@@ -276,7 +282,11 @@ impl Outbound {
 impl Sink for Outbound {
     #[inline(always)]
     fn check(&self) -> Result<()> {
-        if self.ledger.theirs.has(STOP) { Err(Error::PEER_CLOSED) } else { self.failure.clone().map_or(Ok(()), Err) }
+        if self.ledger.theirs.has(STOP) {
+            Err(Error::PEER_CLOSED)
+        } else {
+            self.failure.clone().map_or(Ok(()), Err)
+        }
     }
 
     #[inline(always)]
@@ -284,8 +294,8 @@ impl Sink for Outbound {
         if self.open.is_some_and(|at| len >= LARGE || self.end - at + len > PART) {
             self.close_frame();
         }
-        let has_memory =
-            self.make_room(len + len / PART * OVERHEAD + SLACK, true) && self.unconfirmed.try_reserve(1).is_ok();
+        let has_memory = self.make_room(len + len / PART * OVERHEAD + SLACK, true)
+            && self.unconfirmed.try_reserve(1).is_ok();
         if has_memory { Ok(true) } else { Err(Error::NoMemory(len)) }
     }
 

@@ -124,7 +124,8 @@ impl Socket {
                 return attached.id == id;
             }
             let is_open = self.failure.get().is_none();
-            let Some(entry) = engine.entry(id).filter(|e| is_open && !e.established && e.monitored.is_none()) else {
+            let Some(entry) = engine.entry(id).filter(|e| is_open && !e.established && e.monitored.is_none())
+            else {
                 return false;
             };
             let (sealer, opener) = entry.keys.as_ref().map(|keys| keys.for_purpose("tcp")).unzip();
@@ -171,7 +172,9 @@ impl Socket {
                     continue;
                 }
                 Ok(Pause::Start(id)) if self.attach(id) => continue,
-                Ok(Pause::Start(_)) => self.end(Error::protocol("it starts a connection that is not open").into()),
+                Ok(Pause::Start(_)) => {
+                    self.end(Error::protocol("it starts a connection that is not open").into())
+                }
                 Err(end) => self.end(end),
             }
             return;
@@ -245,7 +248,9 @@ impl Socket {
         match verdict {
             Verdict::Dead => {
                 let seconds = self.sockets.peer_timeout as f64 / 1e9;
-                self.end(Error::lost(format!("the peer has been silent for {seconds} s (peer_timeout)")).into());
+                self.end(
+                    Error::lost(format!("the peer has been silent for {seconds} s (peer_timeout)")).into(),
+                );
             }
             Verdict::Ping => self.outbound.lock().0.ping(),
             // On a slow path, the peer's ping may be far behind the bytes that are arriving.
@@ -323,7 +328,9 @@ impl Socket {
         };
         let message = std::mem::take(&mut lock(&self.handshake).sent);
         if !message.is_empty() {
-            self.sockets.hub.inspect(|engine, _| engine.report(Event::Undelivered { to: self.route, errno, message }));
+            self.sockets
+                .hub
+                .inspect(|engine, _| engine.report(Event::Undelivered { to: self.route, errno, message }));
         }
     }
 
@@ -344,7 +351,9 @@ fn closed(errno: Option<i32>) -> Error {
         None | Some(libc::ECONNRESET | libc::EPIPE) => {
             Error::lost("the peer is gone: its TCP socket has ended without a close")
         }
-        Some(errno) => Error::lost(format!("the TCP socket has failed: {}", std::io::Error::from_raw_os_error(errno))),
+        Some(errno) => {
+            Error::lost(format!("the TCP socket has failed: {}", std::io::Error::from_raw_os_error(errno)))
+        }
     }
 }
 

@@ -79,8 +79,16 @@ impl Sockets {
     pub fn new(hub: Arc<Hub>, own: SocketAddr, peer_timeout: u64) -> io::Result<Arc<Self>> {
         let (epoll, schedule) = (Epoll::new()?, FairMutex::new(Schedule::new(Timer::new()?, peer_timeout)));
         let (table, waits, manager_rounds) = Default::default();
-        let sockets = |this: &Weak<Self>| {
-            Self { this: this.clone(), hub, own, peer_timeout, epoll, table, schedule, waits, manager_rounds }
+        let sockets = |this: &Weak<Self>| Self {
+            this: this.clone(),
+            hub,
+            own,
+            peer_timeout,
+            epoll,
+            table,
+            schedule,
+            waits,
+            manager_rounds,
         };
         Ok(Arc::new_cyclic(sockets))
     }
@@ -177,7 +185,8 @@ impl Sockets {
 
     fn close_dialled(&self, id: u64, kept: Option<u64>) {
         let table = lock(&self.table);
-        let from = table.by_route.range((id, ([0; 4], 0).into())..).take_while(|((number, _), _)| *number == id);
+        let from =
+            table.by_route.range((id, ([0; 4], 0).into())..).take_while(|((number, _), _)| *number == id);
         let dialled: Vec<_> = from.map(|(_, socket)| socket.clone()).collect();
         drop(table);
         let is_unwanted = |socket: &&Arc<Socket>| !socket.is_accepted && kept != Some(socket.token);
@@ -219,7 +228,8 @@ impl Sockets {
     /// Ends the handshakes that stand still, and accepts the clients that had to wait. Returns whether to come again.
     pub(super) fn sweep(&self, now: u64) -> bool {
         let table = lock(&self.table);
-        let (waiting, is_crowded) = (table.unattached.values().cloned().collect::<Vec<_>>(), table.is_crowded);
+        let (waiting, is_crowded) =
+            (table.unattached.values().cloned().collect::<Vec<_>>(), table.is_crowded);
         drop(table);
         waiting.iter().for_each(|socket| socket.expire(now, is_crowded));
         if is_crowded {
@@ -229,7 +239,12 @@ impl Sockets {
     }
 
     pub(super) fn attached(&self) -> Vec<Arc<Socket>> {
-        lock(&self.table).by_token.values().filter(|socket| socket.attached.get().is_some()).cloned().collect()
+        lock(&self.table)
+            .by_token
+            .values()
+            .filter(|socket| socket.attached.get().is_some())
+            .cloned()
+            .collect()
     }
 
     /// The manager is about to take its events, having handled all that it took before.

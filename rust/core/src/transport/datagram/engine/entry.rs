@@ -112,13 +112,19 @@ impl Entry {
     /// Whether the peer may go without that being a loss. A monitored link needs no more than to be closed and confirmed.
     pub(super) fn has_ended_cleanly(&self) -> bool {
         self.channel.sender.abandoned
-            || self.monitored.as_ref().is_some_and(|link| link.peer_has_closed() || (self.is_closing() && link.unconfirmed().is_none()))
+            || self.monitored.as_ref().is_some_and(|link| {
+                link.peer_has_closed() || (self.is_closing() && link.unconfirmed().is_none())
+            })
     }
 
     #[cold]
     pub fn send_error(&self) -> Option<Error> {
         let has_closed = self.monitored.as_ref().is_some_and(|link| link.peer_has_closed());
-        if self.channel.sender.abandoned || has_closed { Some(Error::PEER_CLOSED) } else { self.failure.clone() }
+        if self.channel.sender.abandoned || has_closed {
+            Some(Error::PEER_CLOSED)
+        } else {
+            self.failure.clone()
+        }
     }
 
     pub(super) fn forget_confirmed(&mut self) {
@@ -201,7 +207,8 @@ impl Entry {
         } else {
             sender.stop_confirmed && sender.delivered == sender.written
         };
-        self.is_closing() && (self.monitored.as_ref().map_or(told, |link| link.is_finished()) || self.failure.is_some())
+        self.is_closing()
+            && (self.monitored.as_ref().map_or(told, |link| link.is_finished()) || self.failure.is_some())
     }
 
     /// Whether a caller may stop waiting for the close.
