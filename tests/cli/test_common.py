@@ -29,7 +29,7 @@ def test_help_has_examples_and_the_manual_has_every_option(command):
         ("perf --listen", 2, "needs an address"),
         ("perf --duration soon", 2, "'soon' is not valid"),
         ("perf --size 1G", 2, "1 B to 64 KiB"),
-        ("perf --transport tcp", 2, "invalid choice"),
+        ("perf --transport sctp", 2, "invalid choice"),
         ("perf 127.0.0.1", 2, "port is missing"),
         ("send file 127.0.0.1:99999", 2, "0 to 65535"),
         ("send absent 127.0.0.1:0", 1, "cannot read absent: No such file"),

@@ -34,19 +34,19 @@ def test_the_table_accounts_for_every_transport():
     done = run("perf", *QUICK)
     assert_succeeded(done)
     figures = r" +\S+ +[\d.]+ us +[\d.]+ us +[\d.]+ \w?/s +[\d.]+ \w?/s +[\d.]+ \w?B/s"
-    for row in (f"shm{figures}", f"udp{figures}", rf"verbs({figures}| is unavailable: \w+)"):
+    for row in (f"shm{figures}", f"udp{figures}", f"tcp{figures}", rf"verbs({figures}| is unavailable: \w+)"):
         assert re.search(row, done.stdout.decode()), done.stdout.decode()
 
 
 def test_json():
     found = report()
     assert (found["peer"], found["size"], found["bulk_size"]) == (None, 64, 1 << 20)
-    shm, udp, verbs = found["transports"]
-    assert [entry["transport"] for entry in (shm, udp, verbs)] == ["shm", "udp", "verbs"]
-    assert shm["mtu"] is None
+    shm, udp, tcp, verbs = found["transports"]
+    assert [entry["transport"] for entry in (shm, udp, tcp, verbs)] == ["shm", "udp", "tcp", "verbs"]
+    assert shm["mtu"] is tcp["mtu"] is None
     assert udp["mtu"] >= 1024
     assert verbs["available"] or verbs["reason"]
-    for entry in (shm, udp):
+    for entry in (shm, udp, tcp):
         assert entry["available"]
         assert all(0 < entry[key] < math.inf for key in Figures._fields)
         assert entry["latency_p50_us"] <= entry["latency_p99_us"]
@@ -61,8 +61,8 @@ def test_against_a_listener(server, asked, used, size):
 
 def test_a_transport_that_the_peer_lacks_is_listed_unless_it_was_asked_for():
     with listening("perf", "--listen", "127.0.0.1:0", "--transport", "udp") as (listener, address):
-        shm, udp, _ = report(address)["transports"]
-        assert (shm["available"], udp["available"]) == (False, True)
+        shm, udp, tcp, _ = report(address)["transports"]
+        assert (shm["available"], udp["available"], tcp["available"]) == (False, True, False)
         assert "shm" in shm["reason"]
         assert_failed(run("perf", address, "--transport", "shm"), 1, "shm")
         listener.send_signal(signal.SIGINT)

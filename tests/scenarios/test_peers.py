@@ -133,6 +133,7 @@ def test_a_port_with_no_listener_gives_a_prompt_error(world):
     assert time.monotonic() - started < 3
 
 
+@pytest.mark.transports("shm", "udp")
 def test_a_silent_port_ends_with_the_retries(world):
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as silent:
         silent.bind(("127.0.0.1", 0))
@@ -192,6 +193,7 @@ def test_a_storm_of_connects_at_5_percent_loss(world, isolated, count):
     assert isolated.counters()["dropped"] > 0
 
 
+@pytest.mark.transports("shm", "udp")
 @pytest.mark.parametrize(
     ("limit", "peers", "each"), [(256, 1, 1000), (48, 64, 1), heavy(256, 1000, 1)], ids=str
 )
@@ -212,6 +214,20 @@ def test_more_connections_than_descriptors(world, limit, peers, each):
 
     assert crowd.start(visit).result(600)[0] == [numbered(number) for number in range(total)]
     assert len(serving.result()) == total
+
+
+@pytest.mark.transports("tcp")
+def test_a_listener_with_no_descriptor_left_takes_a_waiting_client_once_it_has_one(world):
+    server = world.spawn()
+    listener = server.listen()
+    address = listener.address
+    server.run(limit_descriptors, server.run(usage.descriptors) + 4)
+    conns = []
+    while (call := world.near.start(world.near.connect, address)).done(1):
+        conns.append((call.result(), listener.accept()))
+    exchange(*conns[-1])
+    conns[0][0].abort()
+    exchange(call.result(), listener.accept())
 
 
 @pytest.mark.parametrize("senders", [24, heavy(200)])
@@ -240,7 +256,9 @@ def test_many_senders_burst_at_one_receiver(world, senders):
         expected = fingerprint(numbered(number, size))
         assert [fingerprint(conn.recv()) for conn in conns] == [expected] * senders
     resends, packets = map(sum, zip(*(job.result() for job in bursts), strict=True))
-    assert resends < packets / 3, "most of the effort went into resending"
+    assert resends < packets / 3 or (world.transport, resends) == ("tcp", 0), (
+        "most of the effort went into resending"
+    )
 
 
 @pytest.mark.transports("udp")

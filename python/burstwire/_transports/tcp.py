@@ -10,13 +10,14 @@ from burstwire.cm.transport import Carrier, Unusable
 from burstwire.errors import BindError
 
 _HINTS = {
-    errno.ECONNREFUSED: "nothing listens on that TCP port of {ip}, or a firewall rejects TCP to it",
+    errno.ECONNREFUSED: "nothing listens on that TCP port, or a firewall rejects TCP to it",
     errno.ECONNRESET: "whatever has that TCP port of {ip} hung up without a word, so it is not burstwire",
     errno.EHOSTUNREACH: "there is no route to {ip}, or that host is down, or a firewall rejects TCP to it",
     errno.EINVAL: "this endpoint's own address cannot reach it; bind to a wildcard, or use burstwire.connect",
     errno.ENETUNREACH: "the network of {ip} is unreachable, or a firewall rejects TCP to it",
     errno.EPROTO: "whatever has that TCP port of {ip} is not burstwire",
-    errno.ETIME: "whatever has that TCP port of {ip} says nothing, so it is not burstwire or it is stopped",
+    errno.ETIME: "whatever has that TCP port of {ip} says nothing: it is not burstwire, is stopped, "
+    "or has no descriptor left",
     errno.ETIMEDOUT: "{ip} does not answer on that TCP port",
 }
 
@@ -44,7 +45,6 @@ class Tcp(Carrier):
 
     def _start_listening(self) -> None:
         if isinstance(port := self._port, _core.TcpPort):
-            self._port = None
             try:
                 self._core.listen_tcp(port)
                 self._why_not_listening = None

@@ -147,9 +147,8 @@ impl Device {
 pub struct TcpPort(Local<Mutex<Option<TcpSocket>>>);
 
 impl TcpPort {
-    pub fn take(&self, py: Python<'_>) -> PyResult<TcpSocket> {
-        let socket = lock(own(py, &self.0, "TCP port")?).take();
-        socket.ok_or_else(|| PyValueError::new_err("the TCP port is closed, or belongs to an endpoint"))
+    pub fn take(&self, py: Python<'_>) -> PyResult<Option<TcpSocket>> {
+        Ok(lock(own(py, &self.0, "TCP port")?).take())
     }
 }
 

@@ -153,8 +153,10 @@ impl Endpoint {
         self.core(py).map(|core| core.dial(route.0, message))
     }
 
+    /// It does nothing with a port that has been taken or closed.
     fn listen_tcp(&self, py: Python<'_>, port: &TcpPort) -> PyResult<()> {
-        self.core(py)?.listen_tcp(port.take(py)?).map_err(os_error)
+        let core = self.core(py)?;
+        port.take(py)?.map_or(Ok(()), |socket| core.listen_tcp(socket).map_err(os_error))
     }
 
     fn ticket(&self, py: Python<'_>) -> PyResult<u32> {

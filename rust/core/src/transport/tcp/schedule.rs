@@ -26,13 +26,13 @@ const SOON: usize = 0;
 const LATER: usize = 1;
 
 pub(super) struct Schedule {
-    timer: Timer,
+    /// `None` once stopped.
+    timer: Option<Arc<Timer>>,
     /// When the timer fires. During a lease, that is its end.
     alarm: u64,
     is_leased: bool,
     /// Whether the thread sleeps on the timer alone.
     is_thread_aside: bool,
-    is_stopped: bool,
     /// Callers that are asleep until somebody polls for them.
     parked: usize,
     last_poll: u64,
@@ -50,11 +50,10 @@ pub(super) struct Schedule {
 impl Schedule {
     pub fn new(timer: Timer, peer_timeout: u64) -> Self {
         Self {
-            timer,
+            timer: Some(timer.into()),
             alarm: NEVER,
             is_leased: false,
             is_thread_aside: false,
-            is_stopped: false,
             parked: 0,
             last_poll: 0,
             last_renewal: 0,
@@ -68,8 +67,8 @@ impl Schedule {
     }
 
     fn set_alarm(&mut self, at: u64) {
-        if !self.is_stopped && std::mem::replace(&mut self.alarm, at) != at {
-            self.timer.set(at);
+        if std::mem::replace(&mut self.alarm, at) != at {
+            self.timer.iter().for_each(|timer| timer.set(at));
         }
     }
 
@@ -104,7 +103,7 @@ impl Schedule {
     }
 
     fn list(&mut self, which: usize, socket: &Arc<Socket>) {
-        if !self.is_stopped && !socket.is_listed[which].swap(true, SeqCst) {
+        if self.timer.is_some() && !socket.is_listed[which].swap(true, SeqCst) {
             self.lists[which].push(socket.clone());
         }
     }
@@ -117,16 +116,18 @@ impl Schedule {
 
     pub fn stop(&mut self) {
         self.set_alarm(0);
-        (self.is_stopped, self.lists) = (true, Default::default());
+        (self.timer, self.lists) = Default::default();
     }
 }
 
 impl Sockets {
     /// The body of the thread.
     pub fn run(&self) {
+        let (timer, epoll) = (self.schedule.lock().timer.clone(), self.epoll());
+        let Some((timer, epoll)) = timer.zip(epoll) else { return };
         loop {
             let mut schedule = self.schedule.lock_last();
-            if schedule.is_stopped {
+            if schedule.timer.is_none() {
                 return;
             }
             schedule.is_leased &= self.hub.clock.now() < schedule.alarm;
@@ -144,7 +145,7 @@ impl Sockets {
                 let next = schedule.next_timer();
                 schedule.set_alarm(next);
             }
-            let descriptors = [Some(schedule.timer.raw()), (!schedule.is_leased).then(|| self.epoll.raw())];
+            let descriptors = [Some(timer.raw()), (!schedule.is_leased).then(|| epoll.raw())];
             drop(schedule);
             await_readable(descriptors);
         }

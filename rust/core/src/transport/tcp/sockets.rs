@@ -49,13 +49,18 @@ struct Table {
     accepted: usize,
     last_token: u64,
     listener: Option<Arc<TcpSocket>>,
+    /// `None` once stopped.
+    epoll: Option<Arc<Epoll>>,
     /// Clients may be waiting in the kernel's backlog, for a place or for a descriptor.
     is_crowded: bool,
-    is_stopped: bool,
     stats: TcpStats,
 }
 
 impl Table {
+    fn watch(&self, socket: &TcpSocket, token: u64) -> io::Result<()> {
+        self.epoll.as_ref().ok_or(io::ErrorKind::NotConnected)?.add_socket(socket.fd().raw(), token)
+    }
+
     fn settle(&mut self, socket: &Socket) {
         self.accepted -= usize::from(self.unattached.remove(&socket.token).is_some() && socket.is_accepted);
     }
@@ -66,7 +71,6 @@ pub struct Sockets {
     pub(super) hub: Arc<Hub>,
     own: SocketAddr,
     pub(super) peer_timeout: u64,
-    pub(super) epoll: Epoll,
     table: Mutex<Table>,
     pub(super) schedule: FairMutex<Schedule>,
     /// Counts the times that callers have waited.
@@ -77,27 +81,26 @@ pub struct Sockets {
 impl Sockets {
     /// Its clients connect from the IP address of `own`.
     pub fn new(hub: Arc<Hub>, own: SocketAddr, peer_timeout: u64) -> io::Result<Arc<Self>> {
-        let (epoll, schedule) = (Epoll::new()?, FairMutex::new(Schedule::new(Timer::new()?, peer_timeout)));
-        let (table, waits, manager_rounds) = Default::default();
-        let sockets = |this: &Weak<Self>| Self {
+        let table = Mutex::new(Table { epoll: Some(Epoll::new()?.into()), ..Table::default() });
+        let schedule = FairMutex::new(Schedule::new(Timer::new()?, peer_timeout));
+        let (waits, manager_rounds) = Default::default();
+        Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
             hub,
             own,
             peer_timeout,
-            epoll,
             table,
             schedule,
             waits,
             manager_rounds,
-        };
-        Ok(Arc::new_cyclic(sockets))
+        }))
     }
 
     pub fn listen(&self, listener: TcpSocket) -> io::Result<()> {
         let mut table = lock(&self.table);
         listener.listen()?;
-        self.epoll.add_socket(listener.fd().raw(), LISTENER)?;
-        table.listener = Some(listener.into()).filter(|_| !table.is_stopped);
+        table.watch(&listener, LISTENER)?;
+        table.listener = Some(listener.into());
         Ok(())
     }
 
@@ -113,14 +116,14 @@ impl Sockets {
 
     /// A dialled socket has its first message before any thread can see it fail, so that the report can quote that.
     fn add(&self, tcp: TcpSocket, remote: SocketAddr, dial: Option<(u64, &[u8])>) -> io::Result<Arc<Socket>> {
-        let (mut table, fd) = (lock(&self.table), tcp.fd().raw());
-        let this = self.this.upgrade().filter(|_| !table.is_stopped).ok_or(io::ErrorKind::NotConnected)?;
+        let (mut table, tcp) = (lock(&self.table), Arc::new(tcp));
+        let this = self.this.upgrade().ok_or(io::ErrorKind::NotConnected)?;
         table.last_token += 1;
         let (token, number) = (table.last_token, dial.map_or(table.last_token, |(number, _)| number));
         let route = Address::Tcp { remote, socket: number };
-        let socket = Arc::new(Socket::new(this, tcp.into(), route, token, dial.is_none()));
+        let socket = Arc::new(Socket::new(this, tcp.clone(), route, token, dial.is_none()));
         dial.inspect(|(_, message)| socket.send_control(message, true));
-        self.epoll.add_socket(fd, token)?;
+        table.watch(&tcp, token)?;
         table.by_token.insert(token, socket.clone());
         table.by_route.insert((number, remote), socket.clone());
         table.unattached.insert(token, socket.clone());
@@ -194,9 +197,9 @@ impl Sockets {
     }
 
     pub(super) fn remove(&self, socket: &Socket, tcp: &TcpSocket) {
-        // Closing is not enough while a child that is about to `exec` has a copy of the descriptor.
-        self.epoll.remove(tcp.fd().raw()).ok();
         let mut table = lock(&self.table);
+        // Closing is not enough while a child that is about to `exec` has a copy of the descriptor.
+        table.epoll.iter().for_each(|epoll| _ = epoll.remove(tcp.fd().raw()));
         table.settle(socket);
         table.by_token.remove(&socket.token);
         if let Address::Tcp { remote, socket } = socket.route {
@@ -204,9 +207,13 @@ impl Sockets {
         }
     }
 
+    pub(super) fn epoll(&self) -> Option<Arc<Epoll>> {
+        lock(&self.table).epoll.clone()
+    }
+
     /// Serves a batch of the sockets that have changed. Returns whether there were any.
     pub(super) fn serve_changed(&self, patient: Option<u64>) -> bool {
-        let changes = self.epoll.take_changes();
+        let Some(changes) = self.epoll().map(|epoll| epoll.take_changes()) else { return false };
         let has_any = changes.len() > 0;
         for (token, has_ended) in changes {
             let socket = lock(&self.table).by_token.get(&token).cloned();
@@ -268,7 +275,7 @@ impl Sockets {
     /// Closes every socket, and ends the thread.
     pub fn stop(&self) {
         let mut table = lock(&self.table);
-        (table.is_stopped, table.listener) = (true, None);
+        (table.epoll, table.listener) = (None, None);
         table.by_id.clear();
         let all: Vec<_> = table.by_token.values().cloned().collect();
         drop(table);
