@@ -152,7 +152,7 @@ def test_silence_ends_a_socket_at_either_end(stack):
     server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     with pytest.raises(bw.Unreachable, match="says nothing"):
         endpoint.connect("{}:{}".format(*server.getsockname()), timeout=10)
-    assert b"only the protocol of burstwire" in stack.enter_context(client.makefile("rb")).read()
+    assert stack.enter_context(client.makefile("rb")).read().startswith(b"BURSTWIRE")
     assert endpoint.stats()["tcp_sockets"] == 0
 
 

@@ -26,7 +26,8 @@ use crate::wake::signal::{Observer, Signal};
 /// How long a peer may take over its next step in a handshake, and how long when other clients wait for its place.
 const STEP_TIME: u64 = 3 * SECOND;
 const CROWDED_STEP_TIME: u64 = SECOND;
-const CROWDED_GREETING_TIME: u64 = 100 * MILLISECOND;
+/// It outlasts the kernel's first resend of a lost greeting.
+const CROWDED_GREETING_TIME: u64 = 500 * MILLISECOND;
 /// A client's socket that its handshake has left behind goes after this long.
 const DIAL_TIME: u64 = 60 * SECOND;
 /// More than any handshake takes.
@@ -315,6 +316,9 @@ impl Socket {
         let is_greeted = self.inbound.lock().is_greeted;
         if self.is_accepted && (code == libc::EPROTO || !is_greeted) {
             self.sockets.count(|stats| stats.tcp_strangers += 1);
+        }
+        // A silent client may be a slow one of ours, which would take these words for another protocol.
+        if self.is_accepted && code == libc::EPROTO {
             let (outbound, _) = &mut *self.outbound.lock();
             outbound.append(REFUSAL);
             outbound.flush(false);
