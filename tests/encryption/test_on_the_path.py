@@ -108,7 +108,7 @@ def test_packets_in_clear_do_nothing(path):
             packets.append(plain(wire.CONTROL, 0, wire.message(kind, ours, theirs, {wire.PROOF: bytes(32)})))
         for packet in packets:
             path.relay.inject(packet, is_to_listener)
-    wait_until(lambda: (path.count("forged"), path.count("auth_failures")) == (2 * 27, 2 * 2))
+    wait_until(lambda: path.count("forged") == 2 * (27 + 2))
     exchange(near, far)
 
 

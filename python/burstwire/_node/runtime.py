@@ -8,6 +8,7 @@ gives back, and the manager's thread completes any close that was begun. Each st
 import os
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -181,7 +182,9 @@ class Runtime:
             raise PeerLost(f"the endpoint {self.route} was aborted: {self.driver.failure}")
 
     def stats(self) -> dict[str, int]:
-        return dict(self.core.counters()) | self.local.counters | {"handshakes": self.manager.handshakes}
+        counters = Counter(dict(self.core.counters()), handshakes=self.manager.handshakes)
+        counters.update(self.local.counters.copy())
+        return dict(counters)
 
     @property
     def is_gone(self) -> bool:

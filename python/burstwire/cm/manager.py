@@ -168,7 +168,7 @@ class Manager:
         elif message.from_id != session.remote_id:
             pass
         elif not session.is_genuine(message):
-            self.local.counters["auth_failures"] += 1
+            self.local.counters["forged"] += 1
         elif event := _INPUTS.get(message.kind):
             if session.state is State.REP_SENT and event is Input.RTU:
                 server.take_rtu(self.local, session, message, route)

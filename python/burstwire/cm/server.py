@@ -4,7 +4,7 @@ from burstwire import _core, _log
 from burstwire.cm import auth, encryption
 from burstwire.cm.choice import Choice
 from burstwire.cm.local import LocalEndpoint
-from burstwire.cm.messages import MAX_PRIVATE_DATA, Field, Kind, Malformed, Message, Reason, signed
+from burstwire.cm.messages import MAX_PRIVATE_DATA, VERSIONS, Field, Kind, Malformed, Message, Reason, signed
 from burstwire.cm.session import Exchange, Handshake, Request, Service, Session
 from burstwire.errors import ConfigError, Rejected
 
@@ -68,9 +68,9 @@ def admit(
             raise Refusal(Reason.AUTH, why)
     ours = local.terms(session.route, theirs.service)
     answer = _ask(service, Request(str(session.route), private_data)) if choice.usable else b""
-    reply = Message(
-        Kind.REP, session.remote_id, session.id, {Field.TERMS: ours.pack(), Field.PRIVATE_DATA: answer}
-    )
+    fields: dict[int, bytes] = {Field.TERMS: ours.pack(), Field.PRIVATE_DATA: answer}
+    versions = VERSIONS[0], min(VERSIONS[1], request.versions[1])
+    reply = Message(Kind.REP, session.remote_id, session.id, fields, versions)
     session.handshake = handshake = Handshake(service.reserve(), reply, choice, local.agree(ours, theirs))
     local.set_up(session, lambda transport: transport.answer(session, request))
     if not handshake.choice.usable:
