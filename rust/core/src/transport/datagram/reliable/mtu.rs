@@ -5,15 +5,17 @@
 
 use crate::sys::time::{MILLISECOND, NEVER, SECOND};
 use crate::transport::datagram::wire::{MIN_MTU, PING_LEN};
+use crate::transport::protection::TAG;
 
 /// At 30% loss each way, the odds that a good size fails this often are about one in ten billion.
 const EVIDENCE: u32 = 24;
 const FIRST_WAIT: u64 = 10 * MILLISECOND;
 const ROUND: u64 = 2 * MILLISECOND;
 const RETRY_LARGER: u64 = 30 * SECOND;
-/// The sizes of a small ping on its own, and of one that follows large ones. Only the latter is evidence.
+/// The sizes of a small ping on its own, and of one that follows large ones. Only the latter is evidence,
+/// so it is longer than the former even when that is sealed.
 const KNOCK: usize = PING_LEN;
-const COMPANION: usize = PING_LEN + 1;
+const COMPANION: usize = PING_LEN + TAG + 1;
 
 struct Search {
     ceiling: usize,
@@ -75,7 +77,7 @@ impl PathMtu {
 
     pub fn on_pong(&mut self, size: usize, now: u64) {
         let Some(search) = &mut self.search else { return };
-        if size == KNOCK || size == COMPANION {
+        if size <= COMPANION {
             search.small_pongs += u32::from(size == COMPANION);
             if search.unanswered_rounds.is_some() {
                 (search.unanswered_rounds, self.due) = (Some(0), self.due.min(now + ROUND));
