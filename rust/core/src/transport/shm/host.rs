@@ -25,7 +25,7 @@ use crate::wake::watch::Poller;
 
 /// The bell's thread cannot always sleep on its peers' life words. So while links are in use, it also reads them this
 /// often, or more rarely where they are so many that it would cost.
-const DEATH_WATCH: u64 = 25 * MILLISECOND;
+const DEATH_WATCH: u64 = 35 * MILLISECOND;
 const WATCH_PER_PEER: u64 = 10 * MICROSECOND;
 /// Sleeping on many words costs more than on one, so it does that only after it has been left alone for this long.
 const QUIET: u64 = MILLISECOND;
