@@ -67,6 +67,14 @@ def veth():
 
 
 @pytest.fixture
+def routed():
+    """Makes `netns.routed` networks that last for the test."""
+    needs.require_namespaces()
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(netns.routed(**options))
+
+
+@pytest.fixture
 def isolated():
     """A namespace with only loopback."""
     needs.require_namespaces()

@@ -245,10 +245,10 @@ def test_many_senders_burst_at_one_receiver(world, senders):
 
 @pytest.mark.transports("udp")
 @pytest.mark.parametrize("rival", ["tcp", "burstwire"])
-def test_two_flows_share_a_slow_link(world, veth, rival):
+def test_two_flows_share_a_slow_link(world, routed, rival):
     megabits, seconds, chunk = 50, 3, bytes(32 * KiB)
-    a, b = veth(offloads=False)
-    a.limit_rate(megabits)
+    a, router, b = routed(offloads=False)
+    router.limit_rate(megabits)
     one, two = world.spawn(a.command()), world.spawn(b.command())
 
     def burstwire_flow(port):

@@ -17,6 +17,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 TOOLS = ("ip", "ss", "tc", "nft", "ethtool", "nsenter")
 
@@ -199,3 +200,24 @@ def pair(mtu=1500, offloads=True):
             if not offloads:
                 end.set_offloads(False)
         yield a, b
+
+
+@contextlib.contextmanager
+def routed(offloads=True):
+    """Two namespaces and, between them, a router, whose `device` leads to the second.
+
+    TCP keeps a queue on its own host short by itself, so it competes for one only at a router.
+    """
+    with isolated() as a, isolated() as router, isolated() as b:
+        with router.entered():
+            Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+        for number, end in enumerate((a, b), start=1):
+            end.device = router.device = f"veth{number}"
+            end.ipv4, router.ipv4 = f"10.77.{number}.2", f"10.77.{number}.1"
+            router.run("ip", "link", "add", end.device, "type", "veth", "peer", end.device, "netns", end.path)
+            for side in end, router:
+                side.run("ip", "link", "set", side.device, "up")
+                side.add_address(f"{side.ipv4}/24")
+                side.set_offloads(offloads)
+            end.run("ip", "route", "add", "default", "via", router.ipv4)
+        yield a, router, b
