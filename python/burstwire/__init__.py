@@ -1,6 +1,7 @@
 """Fast, reliable messages between Python processes."""
 
-from burstwire import _core, backoff, mtu, params
+# The bindings ask for `_green` and `_pointers` at moments when there may be no descriptor to load them with.
+from burstwire import _core, _green, _pointers, backoff, mtu, params  # noqa: F401
 from burstwire._core import Connection, SendRing, Transfer
 from burstwire.endpoint import Endpoint, connect, listen
 from burstwire.errors import (

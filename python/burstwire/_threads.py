@@ -13,6 +13,7 @@ from collections.abc import Callable
 from importlib.machinery import BuiltinImporter, ModuleSpec
 from typing import TYPE_CHECKING
 
+from burstwire._interrupts import let_through
 from burstwire.errors import BindError
 
 if TYPE_CHECKING:
@@ -33,8 +34,7 @@ def start(body: Callable[[], object]) -> None:
     try:
         _unpatched.start_new_thread(_run, (body,))
     except RuntimeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:
-            raise  # It comes from a signal handler, and the thread has started.
+        let_through(error)
         raise BindError(errno.EAGAIN, f"cannot start a thread: {os.strerror(errno.EAGAIN)}") from None
 
 

@@ -9,6 +9,7 @@ import socket
 from typing import NamedTuple
 
 from burstwire import _log
+from burstwire._interrupts import let_through
 from burstwire.errors import ConfigError, unreachable
 
 __all__: list[str] = []
@@ -52,6 +53,7 @@ def parse(text: str) -> Address:
     try:
         return _parse(text.strip())
     except ValueError as error:
+        let_through(error)
         raise ConfigError(f"bad address {text!r}: {error}") from None
 
 
@@ -175,6 +177,7 @@ def _look_up(address: Address, bind: bool) -> list[tuple[str, int]]:
         answers = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_DGRAM)
         reason = "no IP address"
     except (OSError, UnicodeError) as error:
+        let_through(error)
         answers, reason = [], getattr(error, "strerror", None) or str(error)
     found = [
         (_unpack(packed), int(sockaddr[3]) if len(sockaddr) == 4 else 0)
@@ -199,7 +202,8 @@ def _scope_id(address: Address, packed: bytes) -> int:
         return 0
     try:
         return socket.if_nametoindex(socket.if_indextoname(int(zone)) if zone.isdecimal() else zone)
-    except (OSError, OverflowError):
+    except (OSError, OverflowError) as error:
+        let_through(error)
         raise ConfigError(f"bad address '{address}': this host has no interface {zone!r}") from None
 
 
@@ -226,7 +230,8 @@ def _pack(ip: str) -> bytes | None:
         if ":" not in ip:
             return socket.inet_pton(socket.AF_INET, ip)
         return socket.inet_pton(socket.AF_INET6, ip.partition("%")[0]).removeprefix(_IPV4_MAPPED)
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        let_through(error)
         return None
 
 

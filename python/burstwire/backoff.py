@@ -4,6 +4,7 @@ import operator
 import os
 from typing import Self
 
+from burstwire._interrupts import let_through
 from burstwire.errors import ConfigError
 
 __all__ = ["Backoff"]
@@ -77,7 +78,8 @@ def packet_lifetime_ms(code: int) -> int:
 def _whole(value: int, name: str) -> int:
     try:
         return operator.index(value)
-    except TypeError:
+    except TypeError as error:
+        let_through(error)
         raise ConfigError(f"{name}={value!r} is not valid: expected a whole number") from None
 
 

@@ -3,6 +3,7 @@
 from types import TracebackType
 from typing import Any, Self
 
+from burstwire import _core
 from burstwire._core import Connection, check_timeout
 from burstwire._node import lookup, pool
 from burstwire._node.dial import dial
@@ -92,10 +93,10 @@ class Endpoint:
     def __exit__(
         self, kind: type[BaseException] | None, value: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if kind is None:
-            self.close()
-        else:
+        if _core.has_failed(kind, value):
             self._runtime.abort()
+        else:
+            self.close()
 
     def __repr__(self) -> str:
         return f"<burstwire.Endpoint on {self.address}{', closed' if self._runtime.closed else ''}>"

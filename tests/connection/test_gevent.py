@@ -10,7 +10,7 @@ import os
 import pytest
 
 import burstwire as bw
-from tests.support import peer
+from tests.support import life, peer
 from tests.support.traffic import KiB, MiB, fingerprint, payload
 
 CASES = []
@@ -45,6 +45,16 @@ def receives_let_others_run(gevent, near, far):
     for wait in (*waits(near), lambda: near.irecv().wait()):
         gevent.spawn_later(0.005, far.send, b"hello")
         assert wait() == b"hello"
+
+
+@case
+def waits_need_no_descriptor(gevent, near, far):
+    # The reactor that earlier calls have left idle goes to this one.
+    holder = gevent.spawn(far.recv)
+    gevent.sleep(0.005)
+    with life.descriptors(0):
+        receives_let_others_run(gevent, near, far)
+    holder.kill()
 
 
 @case

@@ -90,6 +90,46 @@ while not endpoint.closed:
     assert outcome(tmp_path, source) == ([40_000_000], bw.Closed, "")
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "with dial() as conn: conn.isend(bytes(4_000_000)); sys.exit()",
+        "with endpoint() as e: e.connect(sys.argv[1]).isend(bytes(4_000_000)); sys.exit(0)",
+        "async def main():\n async with aio.connect(sys.argv[1]) as c: c.isend(bytes(4_000_000)); sys.exit()",
+        "async def main():\n async with endpoint(aio) as e:\n"
+        "  (await e.connect(sys.argv[1])).isend(bytes(4_000_000)); sys.exit()",
+    ],
+    ids=["connection", "endpoint", "asyncio connection", "asyncio endpoint"],
+)
+def test_a_successful_exit_from_within_with_delivers(tmp_path, source):
+    imports = "import asyncio, burstwire\nfrom burstwire import aio\n"
+    imports += "endpoint = lambda face=burstwire: face.Endpoint(window=65536)\n"
+    assert outcome(tmp_path, f"{imports}{source}\nasyncio.run(main())") == DELIVERED
+
+
+def test_a_failing_exit_from_within_with_aborts(tmp_path):
+    assert outcome(tmp_path, "with dial(): sys.exit(3)") == ([], bw.PeerLost, "")
+
+
+@pytest.mark.parametrize("held", ["conn", "endpoint"])
+def test_a_daemon_thread_that_the_exit_ends_within_with_aborts_nothing(tmp_path, held):
+    source = f"""
+import burstwire as bw
+endpoint = bw.Endpoint(transport="udp", window=4096)
+conn, inside = endpoint.connect(sys.argv[1]), threading.Event()
+
+def wait():
+    with {held}:
+        inside.set()
+        conn.recv()
+
+threading.Thread(target=wait, daemon=True).start()
+inside.wait()
+conn.isend(bytes(4_000_000))
+"""
+    assert outcome(tmp_path, source) == DELIVERED
+
+
 CRASH = "def work():\n    conn = dial(); conn.isend(bytes(4_000_000)); raise {}\n"
 
 

@@ -22,8 +22,8 @@ from tests.support import life
 from tests.support.peer import PATIENCE, wait_until
 
 
-class Interrupt(Exception):
-    """As from an alarm. Unlike `KeyboardInterrupt`, an `except Exception` would take it."""
+class Interrupt(TimeoutError, ValueError, TypeError, RuntimeError):
+    """As from an alarm. Unlike `KeyboardInterrupt`, nearly any `except` would take it."""
 
 
 class Trip:
@@ -114,7 +114,7 @@ def listen_then_again():
 
 
 def open_endpoint():
-    yield lambda: bw.Endpoint("localhost:0"), interrupt
+    yield lambda: bw.Endpoint("localhost:0", window=65536, peer_timeout="5 s"), interrupt
 
 
 def listen_on_endpoint():

@@ -5,8 +5,6 @@ import contextlib
 import ctypes
 import gc
 import itertools
-import os
-import resource
 import subprocess
 
 import burstwire as bw
@@ -41,19 +39,6 @@ def threads(count):
         yield
     finally:
         left.value = -1
-
-
-@contextlib.contextmanager
-def descriptors(count):
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    next_ones = [os.dup(0) for _ in range(count + 1)]
-    for descriptor in next_ones:
-        os.close(descriptor)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (next_ones[-1], limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def ration(only, call):
@@ -97,7 +82,7 @@ async def make_reactor():
 
 def test_each_descriptor_of_an_endpoint_is_refused_in_turn(spawn):
     with bw.listen("127.0.0.1:0") as listener:
-        spawn().run(open_with, descriptors, listener.address)
+        spawn().run(open_with, life.descriptors, listener.address)
 
 
 def test_each_thread_is_refused_in_turn(spawn, tmp_path):
@@ -115,12 +100,32 @@ def ask_for_descriptors():
         client, loop = endpoint.connect(listener.address), asyncio.new_event_loop()
         assert wait_for(listener._backlog.flag, PATIENCE)
         for call in listener.fileno, client.fileno, selector.fileno:
-            assert ration(descriptors, call) >= 1
-        assert (
-            ration(descriptors, lambda: loop.run_until_complete(aio.Listener(listener).accept(timeout=0)))
-            >= 1
-        )
+            assert ration(life.descriptors, call) >= 1
+        accept = aio.Listener(listener).accept
+        assert ration(life.descriptors, lambda: loop.run_until_complete(accept(timeout=0))) >= 1
 
 
 def test_fileno_and_an_event_loop_can_try_again(spawn):
     spawn().run(ask_for_descriptors)
+
+
+def test_an_endpoint_opens_and_works_or_raises_with_any_amount_of_memory(tmp_path):
+    source = """
+        import os, resource, sys
+        import burstwire as bw
+
+        for spare in range(0, 64 << 20, 1 << 20):
+            if not os.fork():
+                used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+                resource.setrlimit(resource.RLIMIT_AS, (used + spare, -1))
+                try:
+                    bw.connect(sys.argv[1], transport="shm").abort()
+                except (bw.Error, MemoryError):
+                    os._exit(1)
+                os._exit(0)
+            print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+    """
+    with bw.listen("127.0.0.1:0") as listener:
+        status, output, errors = life.run(tmp_path, source, listener.address)
+    assert (status, errors) == (0, "")
+    assert (output.split()[:24], output.split()[-1], set(output.split())) == (["1"] * 24, "0", {"0", "1"})

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import os
+import resource
 import subprocess
 import sys
 import textwrap
@@ -22,6 +23,20 @@ def wait_until_held(wanted):
     while held() != wanted and time.monotonic() < deadline:
         time.sleep(0.0002)
     assert held() == wanted, f"(descriptors, threads) went from {wanted} to {held()}"
+
+
+@contextlib.contextmanager
+def descriptors(count):
+    """Leaves the process that many more."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    next_ones = [os.dup(0) for _ in range(count + 1)]
+    for descriptor in next_ones:
+        os.close(descriptor)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (next_ones[-1], limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def own_address():

@@ -109,7 +109,8 @@ class Attempt:
         if result:
             # Raising the error that this frame holds would make a cycle that keeps every caller's frame.
             raise copy.copy(result)
-        raise Timeout(f"cannot connect to {self._target.name}: timed out")
+        hint = self._runtime.local.carrier(self._target.routes[0]).silence_hint
+        raise Timeout(f"cannot connect to {self._target.name}: timed out; is the host up, and {hint}?")
 
 
 def dial(

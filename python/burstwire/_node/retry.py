@@ -1,6 +1,7 @@
 """When `connect(wait=True)` tries again. The blocking and the asyncio `connect` share this policy."""
 
 import math
+import re
 import time
 
 from burstwire.backoff import Backoff
@@ -34,7 +35,7 @@ class Retry:
             self._failure = str(error)
         elif not self._failure or time.monotonic() - self._try_began > _SILENCE:
             subject, _, cause = str(error).partition(": ")
-            self._failure = f"{subject}: {'no answer' if cause == 'timed out' else cause}"
+            self._failure = f"{subject}: {re.sub('^timed out(?=;|$)', 'no answer', cause)}"
         return True
 
     def next_pause(self, limits: Limits) -> float:

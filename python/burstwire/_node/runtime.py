@@ -80,6 +80,8 @@ class Runtime:
         random_bytes = random_bytes or auth.Entropy()
         self.options = options
         self.closed = False
+        #: A close has yet to say whether all was delivered. One that is interrupted leaves that to the next.
+        self.owes_verdict = False
         #: Is raised once `closed` is true.
         self.closing = _core.Flag()
         #: Guards `closed`, the holds and the services. Nobody waits while holding it.
@@ -182,15 +184,26 @@ class Runtime:
 
     def close(self, timeout: float | None = None) -> None:
         """Any number of threads may call it, and each waits for the delivery."""
-        if not self.is_gone:
-            with self._stopping():
-                try:
-                    self.begin_close()
-                    self.core.drain(timeout)
-                finally:
-                    self.stop()
-        if not self.core.inherited:
-            self._check_not_failed()
+        if self.core.inherited:
+            return
+        if self.owes_verdict or not self.is_gone:
+            self.conclude(timeout)
+        self._check_not_failed()
+
+    def conclude(self, timeout: float | None) -> None:
+        """Closes, and raises if anything is unconfirmed, even if another close has said so."""
+        self.owes_verdict = True
+        with self._stopping():
+            try:
+                self.begin_close()
+                self.core.drain(timeout)
+                self.owes_verdict = False
+            except Error:
+                self.owes_verdict = False
+                raise
+            finally:
+                self.stop()
+        self._check_not_failed()
 
     def close_if_unused(self) -> None:
         """Frees the port now, instead of a moment later on the manager's thread."""
@@ -205,6 +218,7 @@ class Runtime:
             self.close()
 
     def abort(self) -> None:
+        _core.end_if_exiting()
         if not self.is_gone:
             with self._stopping():
                 self.core.abort_connections()

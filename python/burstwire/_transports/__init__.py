@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from burstwire import _core, address
+from burstwire._interrupts import let_through
 from burstwire._transports.shm import SharedMemory
 from burstwire._transports.sim import Simulated
 from burstwire._transports.udp import Udp
@@ -53,6 +54,7 @@ def open_all(where: address.Address, wanted: TransportOption, registry: Registry
     except BindError:
         raise
     except OSError as error:
+        let_through(error)
         raise BindError(
             error.errno, f"cannot open an endpoint on {where}: {error.strerror or error}"
         ) from None
@@ -93,6 +95,7 @@ def _bind(where: address.Address, network: _core.SimNetwork | None, registry: Re
                 return network.bind(port)
             return _core.Device.udp(ip, port, scope, registry.limits.socket_buffer)
         except OSError as error:
+            let_through(error)
             code, reason = error.errno, error.strerror
             if code not in TRY_NEXT_ADDRESS:
                 break

@@ -4,6 +4,7 @@ import hashlib
 import os
 
 from burstwire import _core
+from burstwire._interrupts import let_through
 from burstwire.cm.messages import Field, Kind, Message
 from burstwire.cm.session import Session
 from burstwire.cm.transport import Transport, Unusable
@@ -18,7 +19,8 @@ def _host_identity() -> bytes:
     try:
         with open("/proc/sys/kernel/random/boot_id", "rb") as boot:
             return hashlib.sha256(boot.read() + str(network_namespace()).encode()).digest()[:16]
-    except OSError:
+    except OSError as error:
+        let_through(error)
         return b""
 
 

@@ -162,10 +162,10 @@ class Connection:
     async def __aexit__(
         self, kind: type[BaseException] | None, value: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if kind is None:
-            await self.close()
-        else:
+        if _core.has_failed(kind, value):
             self.abort()
+        else:
+            await self.close()
 
     def fileno(self) -> int:
         """A descriptor that is readable for as long as `recv` would return or raise at once."""

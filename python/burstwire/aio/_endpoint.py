@@ -172,10 +172,11 @@ class Endpoint:
         if runtime.is_gone:
             return runtime.close()
         try:
+            runtime.owes_verdict = True
             runtime.begin_close()
             while not runtime.core.is_settled() and time.monotonic() < deadline:
                 await asyncio.sleep(_SETTLE_RECHECK)
-            runtime.close(0)
+            runtime.conclude(0)
         except BaseException:
             runtime.stop()
             raise
@@ -197,10 +198,10 @@ class Endpoint:
     async def __aexit__(
         self, kind: type[BaseException] | None, value: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if kind is None:
-            await self.close()
-        else:
+        if _core.has_failed(kind, value):
             self._sync._runtime.abort()
+        else:
+            await self.close()
 
     def __repr__(self) -> str:
         if self._opened is None:

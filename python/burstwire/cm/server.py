@@ -1,6 +1,7 @@
 """The passive side: judging a request, and obeying the client's choice of transport."""
 
 from burstwire import _core, _log
+from burstwire._interrupts import let_through
 from burstwire.cm import auth
 from burstwire.cm.choice import Choice
 from burstwire.cm.local import LocalEndpoint
@@ -17,7 +18,8 @@ class Refusal(Exception):
 def check_private_data(data: object, name: str) -> bytes:
     try:
         value = memoryview(data).tobytes()  # type: ignore[arg-type]
-    except TypeError:
+    except TypeError as error:
+        let_through(error)
         raise ConfigError(f"{name} must be bytes-like, not {type(data).__name__}") from None
     if len(value) > MAX_PRIVATE_DATA:
         raise ConfigError(f"{name} has {len(value)} bytes, but at most {MAX_PRIVATE_DATA} fit a handshake")

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from burstwire import mtu
+from burstwire._interrupts import let_through
 from burstwire.errors import ConfigError
 from burstwire.params import _units
 from burstwire.params._table import PARAMETERS, TABLE, Parameter
@@ -67,6 +68,7 @@ def convert(parameter: Parameter, value: object, label: str, unit: _units.Unit |
             raise ValueError("expected a name, as a str")
         return _units.unquote(value)
     except ValueError as error:
+        let_through(error)
         raise ConfigError(f"{label}={reprlib.repr(value)} is not valid: {error}") from None
 
 

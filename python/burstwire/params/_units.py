@@ -5,6 +5,8 @@ import operator
 import re
 from typing import Any, Literal
 
+from burstwire._interrupts import let_through
+
 Unit = Literal["bytes", "count", "seconds", "milliseconds"]
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
@@ -58,7 +60,8 @@ def _from_number(value: Any, unit: Unit) -> int | float | None:
         if not is_time and hasattr(value, "__index__"):
             return operator.index(value)
         number = float(value)
-    except (OverflowError, TypeError, ValueError):
+    except (OverflowError, TypeError, ValueError) as error:
+        let_through(error)
         return None
     if not math.isfinite(number):
         return None

@@ -18,7 +18,7 @@ use crate::arguments::{Limit, Seconds};
 use crate::blocking::{block, deadline, give_way};
 use crate::buffers::{Blank, Export, Fresh, Given, Message, Unfilled, View};
 use crate::descriptor::Fileno;
-use crate::errors::{class, own, to_exception};
+use crate::errors::{class, has_failed, is_exiting, own, to_exception};
 use crate::green::{self, Hub};
 use crate::objects::{call, int, list, text};
 use crate::returns::{Spare, release, to_object};
@@ -361,7 +361,8 @@ impl Connection {
 
     /// Close at once, discarding what has not left yet. The peer gets `PeerLost`.
     fn abort(&self, py: Python<'_>) {
-        if let Ok(core) = self.core.get() {
+        // The exit is delivering, and a thread that it has ended must not undo that on its way out.
+        if let Some(core) = self.core.get().ok().filter(|_| !is_exiting()) {
             py.detach(|| core.abort());
             release(core.returns());
         }
@@ -371,15 +372,16 @@ impl Connection {
         this
     }
 
-    #[pyo3(signature = (kind, _value, _traceback, /))]
+    #[pyo3(signature = (kind, value, _traceback, /))]
     fn __exit__(
         &self,
         kind: &Bound<'_, PyAny>,
-        _value: &Bound<'_, PyAny>,
+        value: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        if !kind.is_none() {
+        if has_failed(kind, value)? {
             self.abort(kind.py());
+            return Ok(());
         }
         self.close(kind.py(), None)
     }

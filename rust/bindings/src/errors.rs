@@ -26,7 +26,7 @@ pub fn has_exit_begun() -> bool {
 }
 
 /// Whether another thread is closing everything because the process is ending.
-fn is_exiting() -> bool {
+pub fn is_exiting() -> bool {
     lock(&EXITING).as_ref().is_some_and(|id| id.get().is_ok_and(|id| *id != thread::current().id()))
 }
 
@@ -47,6 +47,16 @@ pub fn end_if_exiting(py: Python<'_>) -> PyResult<()> {
         })
     }
     Err(PySystemExit::new_err(()))
+}
+
+/// Whether a `with` block has failed, given the first two arguments of `__exit__`. `sys.exit(0)` is no failure.
+#[pyfunction]
+pub fn has_failed(kind: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<bool> {
+    if !value.is_instance_of::<PySystemExit>() {
+        return Ok(!kind.is_none());
+    }
+    let code = value.getattr(text(value.py(), "code")?)?;
+    Ok(is_exiting() || !(code.is_none() || code.eq(0)?))
 }
 
 /// Keeps the classes of `burstwire.errors`, because a `__del__` at exit can no longer import them.

@@ -18,7 +18,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCFunction, PyDict, PyString};
 
-use crate::errors::{has_exit_begun, own, refused, to_exception};
+use crate::errors::{has_exit_begun, own, to_exception};
 use crate::objects::{call, float, int, text};
 
 /// The time between looks at a condition that nothing announces.
@@ -98,15 +98,13 @@ struct Waiter<'a, 'py> {
 }
 
 impl<'a, 'py> Waiter<'a, 'py> {
-    fn new(hub: &'a Hub<'py>, subject: &'a str) -> PyResult<Self> {
+    /// `None` if the process has no descriptor to spare. The call then polls.
+    fn new(hub: &'a Hub<'py>, subject: &'a str) -> Option<Self> {
         let reactor = match IDLE.take().filter(|idle| idle.get().is_ok()) {
             Some(idle) => idle,
-            None => Local::new(
-                Reactor::outlasting_fork()
-                    .map_err(|error| refused(hub.0.py(), "make a descriptor to wait on", error))?,
-            ),
+            None => Local::new(Reactor::outlasting_fork().ok()?),
         };
-        Ok(Self { hub, subject, reactor: Some(reactor) })
+        Some(Self { hub, subject, reactor: Some(reactor) })
     }
 
     fn reactor(&self) -> PyResult<&Reactor> {
@@ -177,17 +175,20 @@ fn advance(
         return Ok(Ok(Supply::Ready(())));
     }
     hub.share()?;
-    let (waiter, mut moved) = (Waiter::new(hub, subject)?, 0);
+    let (waiter, mut moved) = (Waiter::new(hub, subject), 0);
     loop {
         let (operation, left) = (own(py, operation, subject)?, deadline.left(now()));
-        let reactor = Some(waiter.reactor()?).filter(|_| left > 0);
+        let reactor = waiter.as_ref().map(Waiter::reactor).transpose()?.filter(|_| left > 0);
         let task = Task::new(reactor, Some(&operation.connection().spins), &mut moved);
-        match py.detach(|| operation.poll(task)) {
-            Ok(supply) => return Ok(Ok(supply)),
-            Err(Pending::Failed(error)) => return Ok(Err(error)),
-            Err(Pending::Blocked(Some(token))) => waiter.wait(token, deadline.left(now()).min(recheck))?,
-            Err(Pending::Paused { may_expire }) if left > 0 || !may_expire => hub.sleep(0)?,
-            Err(_) => return Ok(Err(Error::Timeout)),
+        match (py.detach(|| operation.poll(task)), &waiter) {
+            (Ok(supply), _) => return Ok(Ok(supply)),
+            (Err(Pending::Failed(error)), _) => return Ok(Err(error)),
+            (Err(Pending::Blocked(Some(token))), Some(waiter)) => {
+                waiter.wait(token, deadline.left(now()).min(recheck))?
+            }
+            (Err(Pending::Blocked(_)), None) if left > 0 => hub.sleep(left.min(POLL_EVERY))?,
+            (Err(Pending::Paused { may_expire }), _) if left > 0 || !may_expire => hub.sleep(0)?,
+            (Err(_), _) => return Ok(Err(Error::Timeout)),
         }
     }
 }
@@ -204,11 +205,13 @@ pub fn until(
     hub.share()?;
     while !attempt()? {
         let left = deadline.left(now());
-        match own(py, &awaited, subject)? {
-            _ if left == 0 => return Ok(false),
+        let awaited = own(py, &awaited, subject)?.as_ref();
+        if left == 0 {
+            return Ok(false);
+        }
+        match awaited.and_then(|awaited| Some((awaited, Waiter::new(hub, subject)?))) {
             None => hub.sleep(left.min(POLL_EVERY))?,
-            Some(awaited) => {
-                let waiter = Waiter::new(hub, subject)?;
+            Some((awaited, waiter)) => {
                 let token = waiter.reactor()?.watch(awaited.clone());
                 match attempt() {
                     Ok(false) => waiter.wait(token, left)?,

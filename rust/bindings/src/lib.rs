@@ -40,7 +40,7 @@ mod _core {
         connection::Connection,
         device::{Device, Route},
         endpoint::Endpoint,
-        errors::{begin_exit, end_if_exiting},
+        errors::{begin_exit, end_if_exiting, has_failed},
         life::Guard,
         operation::{Operation, Progress},
         ring::SendRing,

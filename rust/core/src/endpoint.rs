@@ -65,7 +65,9 @@ impl Endpoint {
         shm: Option<Arc<Host>>,
         config: Config,
     ) -> io::Result<Arc<Self>> {
-        reserve::replenish();
+        if !reserve::replenish() {
+            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
+        }
         let (fabric, queue_pair) = verbs.unzip();
         let queue_pairs = devices.into_iter().map(|device| QueuePair::new(device, config.sizes));
         let queue_pairs = queue_pairs.chain(queue_pair.map(Ok)).collect::<io::Result<_>>()?;
@@ -223,7 +225,7 @@ impl Endpoint {
             return waited;
         }
         if waited.is_err() {
-            self.abort_connections();
+            self.cut_connections_short();
         }
         self.hub.change(|engine, now| {
             engine.remove_finished();
@@ -241,9 +243,13 @@ impl Endpoint {
         self.progress.connections().iter().for_each(|connection| connection.abort());
     }
 
+    fn cut_connections_short(&self) {
+        self.progress.connections().iter().for_each(|connection| connection.cut_short());
+    }
+
     /// Aborts what is left, and gives back the port and the threads.
     pub fn stop(&self) {
-        self.abort_connections();
+        self.cut_connections_short();
         self.hub.stop();
         self.progress.stop();
         self.shm.iter().for_each(|host| host.close());

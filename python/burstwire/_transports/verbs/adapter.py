@@ -5,6 +5,7 @@ import os
 from typing import NamedTuple
 
 from burstwire import _core, _log, address, mtu
+from burstwire._interrupts import let_through
 from burstwire._transports.verbs.fabric import Fabric, UdAddress
 from burstwire.errors import BindError, ConfigError
 from burstwire.params import Registry
@@ -24,7 +25,8 @@ def absence() -> str | None:
     try:
         if any(name.startswith("uverbs") for name in os.listdir(_DEVICES)):
             return None
-    except OSError:
+    except OSError as error:
+        let_through(error)
         pass
     return f"this host has no RDMA device ({_DEVICES} lists none)"
 
@@ -40,6 +42,7 @@ def open_beside(route: _core.Route, registry: Registry, *, asked_for: bool) -> R
     try:
         return Rdma(*_start(registry, ip, exposed=not address.is_loopback(ip)))
     except OSError as error:
+        let_through(error)
         _log.info("the endpoint %s has no verbs: %s", route, error)
         return Rdma(error=str(error))
 
@@ -52,6 +55,7 @@ def open_alone(where: address.Address, registry: Registry) -> Rdma:
     try:
         adapter, fabric = _start(registry, None if gid == "*" else gid, exposed=True)
     except OSError as error:
+        let_through(error)
         raise BindError(errno.ENODEV, f"cannot open an endpoint on {where}: {error}") from None
     found_gid, _, found_lid = fabric.address.route.socket_address
     if gid not in ("*", found_gid) or lid not in (0, found_lid):

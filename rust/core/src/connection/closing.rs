@@ -68,6 +68,12 @@ impl Connection {
 
     /// Also ends a close that is still waiting for its transfers.
     pub fn abort(&self) {
+        self.sending(|side| side.has_given_verdict = true);
+        self.cut_short();
+    }
+
+    /// An abort that the program has not asked for, so that its `close` still reports what is lost.
+    pub(crate) fn cut_short(&self) {
         self.stop(Ending::Abort);
     }
 

@@ -233,7 +233,6 @@ impl Outgoing {
 
     /// Fails the sends of callers, and any later ones. The stream ends behind the transfers, or at once for an abort.
     pub fn end(&mut self, ending: Ending) {
-        self.has_given_verdict |= ending == Ending::Abort;
         if self.ending >= Some(ending) || self.is_over {
             return;
         }
