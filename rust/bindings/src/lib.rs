@@ -42,7 +42,7 @@ mod _core {
         device::{Device, Route},
         encryption::{Encryption, Noise},
         endpoint::Endpoint,
-        errors::{begin_exit, end_if_exiting},
+        errors::{begin_exit, end_if_exiting, has_failed},
         life::Guard,
         operation::{Operation, Progress},
         ring::SendRing,
