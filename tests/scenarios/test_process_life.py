@@ -29,7 +29,7 @@ def test_a_late_reader_gets_the_last_message(world, size, ending):
     source = f"""if True:
         import burstwire as bw
         from tests.support import traffic
-        conn = bw.connect({listener.address!r}, transport={world.transport!r})
+        conn = bw.connect({listener.address!r}, **{world.options!r})
         traffic.send_sizes(conn, [{size}])
         {ending}
     """
@@ -53,7 +53,7 @@ def test_an_exception_in_the_main_thread_ends_the_process_quietly(world):
     source = f"""if True:
         import threading, time
         import burstwire as bw
-        conns = [bw.connect({listener.address!r}, transport={world.transport!r}) for _ in range(3)]
+        conns = [bw.connect({listener.address!r}, **{world.options!r}) for _ in range(3)]
         own, selector = bw.listen("127.0.0.1:0"), bw.Selector()
         selector.register(conns[2])
         for call in (conns[0].recv, lambda: conns[1].recv_into(bytearray(9)), own.accept, selector.select):

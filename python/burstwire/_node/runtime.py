@@ -8,6 +8,7 @@ gives back, and the manager's thread completes any close that was begun. Each st
 import os
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -103,6 +104,8 @@ class Runtime:
         random_bytes = random_bytes or auth.Entropy()
         self.options = options
         self.closed = False
+        #: A close has yet to say whether all was delivered. One that is interrupted leaves that to the next.
+        self.owes_verdict = False
         #: Is raised once `closed` is true.
         self.closing = _core.Flag()
         #: Guards `closed`, the holds and the services. Nobody waits while holding it.
@@ -186,7 +189,9 @@ class Runtime:
             raise PeerLost(f"the endpoint {self.route} was aborted: {self.driver.failure}")
 
     def stats(self) -> dict[str, int]:
-        return dict(self.core.counters()) | self.local.counters | {"handshakes": self.manager.handshakes}
+        counters = Counter(dict(self.core.counters()), handshakes=self.manager.handshakes)
+        counters.update(self.local.counters.copy())
+        return dict(counters)
 
     @property
     def is_gone(self) -> bool:
@@ -207,15 +212,26 @@ class Runtime:
 
     def close(self, timeout: float | None = None) -> None:
         """Any number of threads may call it, and each waits for the delivery."""
-        if not self.is_gone:
-            with self._stopping():
-                try:
-                    self.begin_close()
-                    self.core.drain(timeout)
-                finally:
-                    self.stop()
-        if not self.core.inherited:
-            self._check_not_failed()
+        if self.core.inherited:
+            return
+        if self.owes_verdict or not self.is_gone:
+            self.conclude(timeout)
+        self._check_not_failed()
+
+    def conclude(self, timeout: float | None) -> None:
+        """Closes, and raises if anything is unconfirmed, even if another close has said so."""
+        self.owes_verdict = True
+        with self._stopping():
+            try:
+                self.begin_close()
+                self.core.drain(timeout)
+                self.owes_verdict = False
+            except Error:
+                self.owes_verdict = False
+                raise
+            finally:
+                self.stop()
+        self._check_not_failed()
 
     def close_if_unused(self) -> None:
         """Frees the port now, instead of a moment later on the manager's thread."""
@@ -230,6 +246,7 @@ class Runtime:
             self.close()
 
     def abort(self) -> None:
+        _core.end_if_exiting()
         if not self.is_gone:
             with self._stopping():
                 self.core.abort_connections()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from burstwire import _core, address
+from burstwire._interrupts import let_through
 from burstwire._transports.shm import SharedMemory
 from burstwire._transports.sim import Simulated
 from burstwire._transports.tcp import Tcp
@@ -64,6 +65,7 @@ def open_all(
             tcp_port.close()
         if isinstance(error, BindError) or not isinstance(error, OSError):
             raise
+        let_through(error)
         raise BindError(
             error.errno, f"cannot open an endpoint on {where}: {error.strerror or error}"
         ) from None
@@ -106,6 +108,7 @@ def _bind_tcp(
         try:
             return _core.TcpPort(devices[0].address)
         except OSError as error:
+            let_through(error)
             failure = OSError(error.errno, error.strerror)
         if where.port or failure.errno != errno.EADDRINUSE or not tries_left:
             break
@@ -122,6 +125,7 @@ def _bind(where: address.Address, network: _core.SimNetwork | None, registry: Re
                 return network.bind(port)
             return _core.Device.udp(ip, port, scope, registry.limits.socket_buffer)
         except OSError as error:
+            let_through(error)
             code, reason = error.errno, error.strerror
             if code not in TRY_NEXT_ADDRESS:
                 break

@@ -4,6 +4,7 @@ import errno
 import os
 
 from burstwire import _core, _log
+from burstwire._interrupts import let_through
 from burstwire.cm.messages import Field, Kind, Message
 from burstwire.cm.session import Session
 from burstwire.cm.transport import Carrier, Unusable
@@ -49,6 +50,7 @@ class Tcp(Carrier):
                 self._core.listen_tcp(port)
                 self._why_not_listening = None
             except OSError as error:
+                let_through(error)
                 self._port = OSError(error.errno, error.strerror)
 
     def listen(self, address: str) -> None:
