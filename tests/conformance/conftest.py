@@ -11,13 +11,17 @@ FACES = {
 }
 
 #: The faces of `burstwire.aio` run on one transport each, and on the others with --soak.
+#: `--transport tcp` runs asyncio too.
 _USUAL = {FACES["asyncio"]: "shm", FACES["uvloop"]: "udp"}
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    asked_for = (FACES["asyncio"], "tcp") if config.getoption("--transport") else None
     for item in items:
         case = item.callspec.params if hasattr(item, "callspec") else {}
+        if (case.get("world"), case.get("transport")) == asked_for:
+            continue
         if case.get("world") in _USUAL and case["transport"] != _USUAL[case["world"]]:
             item.add_marker(pytest.mark.soak)
 

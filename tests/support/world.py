@@ -19,6 +19,8 @@ from tests.support import objects, peer
 REAL = ("shm", "udp", "tcp", "verbs")
 
 _DEFAULT = ("shm", "udp", "sim")
+#: Without --transport, TCP runs these modules, and the tests that are for it alone.
+_DEFAULT_ON_TCP = ("test_closing", "test_deaths", "test_descriptors", "test_messages", "test_selector")
 _SIM_FAULTS = {"loss": 0.05, "duplicate": 0.05, "reorder": 0.1, "corrupt": 0.01}
 
 # Verbs usually runs in an emulated guest: waits are this much longer there, and counts this much lower.
@@ -31,7 +33,8 @@ def parametrize(metafunc, supported):
         return
     marker = metafunc.definition.get_closest_marker("transports")
     allowed = [name for name in supported if marker is None or name in marker.args]
-    chosen = metafunc.config.getoption("--transport") or _DEFAULT
+    takes_tcp = allowed == ["tcp"] or metafunc.definition.path.stem in _DEFAULT_ON_TCP
+    chosen = metafunc.config.getoption("--transport") or (*_DEFAULT, *["tcp"] * takes_tcp)
     cases = [
         pytest.param(name, marks=[pytest.mark.timeout(600)] if name in _SLOWDOWN else [])
         for name in allowed

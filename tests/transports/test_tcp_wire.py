@@ -1,4 +1,4 @@
-"""A real endpoint against an independent TCP client, and against one whose frames are changed on their way."""
+"""A real endpoint against an independent TCP client, whose frames may be changed on their way."""
 
 import socket
 import struct

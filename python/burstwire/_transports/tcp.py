@@ -11,7 +11,7 @@ from burstwire.cm.transport import Carrier, Unusable
 from burstwire.errors import BindError
 
 _HINTS = {
-    errno.ECONNREFUSED: "nothing listens on that TCP port, or a firewall rejects TCP to it",
+    errno.ECONNREFUSED: "nothing listens on that port for TCP, or a firewall rejects TCP to it",
     errno.ECONNRESET: "whatever has that TCP port of {ip} hung up without a word, so it is not burstwire",
     errno.EHOSTUNREACH: "there is no route to {ip}, or that host is down, or a firewall rejects TCP to it",
     errno.EINVAL: "this endpoint's own address cannot reach it; bind to a wildcard, or use burstwire.connect",

@@ -24,7 +24,7 @@ _REMEDIES = {
     "no transport works": "Leave out --transport and BURSTWIRE_TRANSPORT, at both ends.",
     "wire version": "Install the same version of burstwire at both ends.",
     "resolve": "Correct the name, or use the host's IP address.",
-    "": "Check the address and the route, and that every firewall passes this port both ways, for UDP or TCP.",
+    "": "Check the address and the route, and that every firewall passes UDP or TCP to this port.",
 }
 
 
@@ -75,7 +75,9 @@ def _transport(host: Host, connection: "bw.Connection") -> Finding:
         advice = "This host has RDMA: run `burstwire doctor` at the other end, and check the fabric between."
         return Finding("transport", "warning", summary, advice)
     if chosen == "tcp" and "was asked for" not in str(better["udp"]):
-        advice = "It works as it is. UDP connects sooner and recovers faster from loss: let every firewall pass it."
+        advice = (
+            "It works, but UDP connects sooner and recovers faster from loss: let every firewall pass it."
+        )
         return Finding("transport", "warning", summary, advice)
     if "tcp" in reasons and "was asked for" not in reasons["tcp"] and chosen == "udp":
         advice = (

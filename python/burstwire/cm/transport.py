@@ -53,7 +53,7 @@ class Transport(ABC):
         return None
 
     def listen(self, address: str) -> None:
-        """The endpoint is getting a listener, on any thread and under the endpoint's lock. Raises `BindError`."""
+        """A listener is being added. Any thread calls, under the endpoint's lock. Raises `BindError`."""
         return None
 
     def offer(self, session: Session) -> None:
@@ -132,7 +132,7 @@ class Carrier(Transport):
         return source
 
     def stand_in(self, route: _core.Route, id: int) -> _core.Route | None:
-        """Its own way to the listener that `route` leads to, for the session `id`, if the address gives one."""
+        """Its own way, for the session `id`, to the listener that `route` leads to, if it has one."""
         return None
 
     def is_final(self, code: int) -> bool:
