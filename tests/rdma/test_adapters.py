@@ -10,7 +10,7 @@ import pytest
 
 import burstwire as bw
 from burstwire import sa
-from burstwire._transports.verbs import fabric
+from burstwire._transports.verbs import adapter, fabric
 from tests.rdma import stand_in
 from tests.rdma.device import support
 from tests.rdma.device.support import WINDOW
@@ -46,6 +46,24 @@ def read_both_ways(near, far):
     support.until_by_rdma(HERE, near, HERE, far)
     support.until_by_rdma(HERE, far, HERE, near)
     assert near.stats()["rdma_failed_reads"] == far.stats()["rdma_failed_reads"] == 0
+
+
+@pytest.mark.parametrize("encrypt", [None, True])
+def test_a_handshake_over_tcp_can_end_on_verbs(library_folder, spawn, isolated, encrypt):
+    isolated.drop("meta l4proto udp")
+
+    @spawn(isolated.command(), env={"LD_LIBRARY_PATH": str(library_folder)}).run
+    def _():
+        adapter.absence = lambda: None
+        client, server = (
+            port.endpoint("*:0", transport="auto", encrypt=encrypt) for port in stand_in.roce_pair()
+        )
+        listener = server.listen()
+        near = client.connect(f"127.0.0.1:{listener.address.rpartition(':')[2]}", timeout=10)
+        far = listener.accept(timeout=10)
+        assert (near.transport, far.transport, near.encrypted) == ("verbs", "verbs", bool(encrypt))
+        wait_until(lambda: client.stats()["tcp_sockets"] == server.stats()["tcp_sockets"] == 0, 10)
+        exchange(near, far)
 
 
 def test_an_inline_size_that_is_refused_without_errno_is_halved(run):
