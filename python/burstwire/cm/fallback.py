@@ -64,10 +64,10 @@ class Fallback:
             self._add_stand_ins(session)
 
     def _is_stand_in(self, session: Session, route: _core.Route) -> bool:
-        carrier = self._carrier
-        return bool(
-            carrier and carrier.carries(route) and not carrier.carries(session.pending.dialled_routes[0])
-        )
+        if not (self._carrier and self._carrier.carries(route)):
+            return False
+        dialled = session.pending.dialled_routes
+        return route not in dialled and route in self._stand_ins(dialled, session.id)
 
     def _add_stand_ins(self, session: Session) -> None:
         handshake = session.pending
