@@ -14,7 +14,7 @@ from tests.support import traffic, usage
 from tests.support.peer import wait_until
 from tests.support.traffic import MiB, exchange
 
-REFUSALS = ("bad_checksum", "malformed", "unknown_connection", "auth_failures")
+REFUSALS = ("bad_checksum", "forged", "malformed", "unknown_connection", "auth_failures")
 
 
 def refusals(endpoint):
