@@ -187,13 +187,15 @@ def test_a_listener_that_sends_no_flags_gets_no_routing_header_after_its_reply(r
         assert (a.with_grh, a.without_grh > 0) == (0, True)
 
 
-def test_the_longest_handshake_on_infiniband_fits_1024_bytes(run):
+@pytest.mark.parametrize("extra", [{}, {"secret": "s"}, {"secret": "s", "encrypt": True}], ids=str)
+def test_the_longest_handshake_on_infiniband_fits_1024_bytes(run, extra):
     @run
     def _():
         a, b = stand_in.infiniband_pair()
-        listener = b.endpoint("ib://", ib_mtu=1024).listen(on_request=lambda request: payload(512))
-        near = a.endpoint("ib://", ib_mtu=1024).connect(listener.address, private_data=bytes(512), timeout=10)
-        assert near.private_data == payload(512)
+        listener = b.endpoint("ib://", ib_mtu=1024, **extra).listen(on_request=lambda request: payload(512))
+        client = a.endpoint("ib://", ib_mtu=1024, **extra)
+        near = client.connect(listener.address, private_data=bytes(512), timeout=10)
+        assert (near.private_data, near.encrypted) == (payload(512), "encrypt" in extra)
 
 
 def test_only_the_devices_that_could_be_chosen_are_opened(run):

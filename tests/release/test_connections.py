@@ -81,6 +81,19 @@ def test_the_handshake_carries_private_data_and_refusals(endpoints, secret, tran
     assert accepted.transport == dialled.transport == transport
 
 
+def test_insisting_on_encryption_leaves_only_shared_memory_with_the_release(release, order, transport):
+    options = {"transport": transport, "secret": "a shared secret"}
+    old = release.run(objects.construct, "burstwire", "Endpoint", (), options)
+    with contextlib.closing(old), bw.Endpoint(encrypt=True, **options) as new:
+        listening, dialling = [old, new][::order]
+        listener = listening.listen()
+        if transport == "shm":
+            traffic.exchange(dialling.connect(listener.address), listener.accept())
+        else:
+            with pytest.raises(bw.AuthError, match=r"encrypt=True.*release 0\.1\.0"):
+                dialling.connect(listener.address)
+
+
 @pytest.mark.parametrize("secrets", [("one", "another"), ("one", None), (None, "one")], ids=str)
 def test_secrets_that_differ_are_refused(endpoints, secrets):
     (_, listening), (_, dialling) = endpoints(*secrets)
