@@ -126,7 +126,7 @@ def sweep(title: str, name: str, small: str, large: str, metric: Metric) -> list
     ]
 
 
-HOST, VETH = (MPI, ICEORYX, ZMQ, TCP), (OURS_TCP, ZMQ, TCP)
+HOST, VETH = (MPI, ICEORYX, ZMQ, TCP), (OURS_TCP, ZMQ, TCP, DEFAULT_TCP)
 PING, STREAM, BATCHES = Job("pingpong", 64), Job("stream", 64), Job("batches", 64)
 BULK_64K, BULK_1M, BULK_64M = (Job("bulk", size) for size in (64 * KiB, MiB, 64 * MiB))
 # At 1% loss each way, one round trip in 50 loses a packet. The 99th percentile needs hundreds to see that.

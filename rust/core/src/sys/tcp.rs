@@ -73,18 +73,12 @@ impl TcpSocket {
         self.socket().peer_addr().is_ok()
     }
 
-    /// With `more`, the kernel keeps a last segment that is not full until the next send or `push`.
     #[inline]
-    pub fn send(&self, pieces: &[IoSlice], more: bool) -> io::Result<usize> {
-        let flags = libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 };
+    pub fn send(&self, pieces: &[IoSlice]) -> io::Result<usize> {
         match pieces {
-            [piece] => self.socket().send_with_flags(piece, flags),
-            _ => self.socket().send_vectored_with_flags(pieces, flags),
+            [piece] => self.socket().send_with_flags(piece, libc::MSG_NOSIGNAL),
+            _ => self.socket().send_vectored_with_flags(pieces, libc::MSG_NOSIGNAL),
         }
-    }
-
-    pub fn push(&self) {
-        self.socket().set_tcp_nodelay(true).ok();
     }
 
     /// Fills `first` and then `second`, as far as bytes have arrived.

@@ -54,7 +54,8 @@ impl From<Error> for End {
 struct LongFrame {
     bytes: Vec<u8>,
     len: usize,
-    /// Whether the rest is known to have reached the kernel.
+    /// How much of the rest is known to have reached the kernel, and whether that is all.
+    available: usize,
     has_arrived: bool,
     /// When it stops waiting for a reader.
     waits_until: Option<u64>,
@@ -181,7 +182,8 @@ impl Inbound {
                 let Some(mut bytes) = self.queue.buffer(len) else { return Ok(Some(Pause::NoMemory)) };
                 bytes.extend_from_slice(rest);
                 *used += rest.len();
-                self.long = Some(LongFrame { bytes, len, has_arrived: false, waits_until: None });
+                self.long =
+                    Some(LongFrame { bytes, len, available: 0, has_arrived: false, waits_until: None });
                 break;
             }
             let Some(frame) = rest.get_mut(..len) else { break };
@@ -246,19 +248,24 @@ impl Inbound {
     /// Whether to leave the rest of the long frame in the kernel for now. A `Begin` may lie before it.
     fn waits_for_reader(&mut self, now: u64) -> bool {
         let is_next = self.queue.len() <= record::HEADER && self.large_record().is_some();
-        let Some(long) = self.long.as_mut().filter(|_| is_next) else { return false };
-        let waits = now < *long.waits_until.get_or_insert(now + PATIENCE);
-        if waits {
+        if is_next {
             self.look_for_rest();
         }
-        waits
+        self.long
+            .as_mut()
+            .is_some_and(|long| is_next && now < *long.waits_until.get_or_insert(now + PATIENCE))
     }
 
     fn look_for_rest(&mut self) {
         if let Some((long, socket)) = self.long.as_mut().zip(self.socket.as_ref())
             && !long.has_arrived
         {
-            long.has_arrived = socket.available() >= long.len - long.bytes.len();
+            let available = socket.available();
+            // Nothing lies behind a frame that is still arriving, so it may wait for as long as it grows.
+            if std::mem::replace(&mut long.available, available) < available {
+                long.waits_until = None;
+            }
+            long.has_arrived = available >= long.len - long.bytes.len();
             self.has_news |= long.has_arrived;
         }
     }

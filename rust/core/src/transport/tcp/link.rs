@@ -103,25 +103,22 @@ impl Socket {
             self.sockets.serve_soon(self, true);
             return result;
         }
-        // A large write ends in a short segment, which the next one can fill.
-        let more = bytes >= LARGE && (goes_on || burst.is_streaming);
+        // The lease keeps the acks of a stream of large writes from waking the thread.
+        let takes_lease = bytes >= LARGE && (goes_on || burst.is_streaming);
         let is_busy = bytes >= LARGE || burst.is_streaming;
         burst.release();
         if outbound.is_full {
             outbound.stop_borrowing();
         } else {
-            outbound.flush(more);
+            outbound.flush();
         }
         if !is_busy {
             burst.last_write = self.sockets.hub.clock.now();
             return result;
         }
         drop(guard);
-        if more {
-            self.sockets.serve_soon(self, false);
-        }
         // The time spent here is no pause of the program's.
-        self.sockets.attend(false, more);
+        self.sockets.attend(false, takes_lease);
         self.outbound.lock().1.last_write = self.sockets.hub.clock.now();
         result
     }
@@ -210,6 +207,6 @@ impl Socket {
         let (outbound, _) = &mut *self.outbound.lock();
         end(outbound);
         outbound.owe(PING);
-        outbound.flush(false);
+        outbound.flush();
     }
 }

@@ -55,8 +55,6 @@ pub struct Outbound {
     pub errno: Option<i32>,
     /// The kernel has taken less than it was given.
     pub is_full: bool,
-    /// The kernel is keeping a last segment back.
-    is_corked: bool,
     pub written: u64,
     /// The end in the stream and the length of each message that is not yet confirmed.
     unconfirmed: VecDeque<(u64, u64)>,
@@ -192,27 +190,24 @@ impl Outbound {
         }
     }
 
-    /// Gives the kernel all that it takes. With `more`, it may keep the last segment until the next call.
-    pub fn flush(&mut self, more: bool) {
+    /// Gives the kernel all that it takes.
+    pub fn flush(&mut self) {
         self.close_frame();
-        self.send(more);
+        self.send();
         // A status waits for the frames before it to leave, so a peer that reads nothing cannot pile them up.
         if self.owed.is_some() && self.has_started && !self.is_full {
             self.open_frame();
             self.close_frame();
-            self.send(more);
-        }
-        if !more && std::mem::take(&mut self.is_corked) {
-            self.socket.iter().for_each(|socket| socket.push());
+            self.send();
         }
     }
 
-    fn send(&mut self, more: bool) {
+    fn send(&mut self) {
         let sent = self.socket.as_ref().filter(|_| self.waiting() > 0).map(|socket| {
             // SAFETY: every byte between `sent` and `end` that is not lent has been stored.
             let own = |from, to| IoSlice::new(unsafe { &*(&raw const self.buffer[from..to] as *const [u8]) });
             if self.loans.is_empty() {
-                return socket.send(&[own(self.sent, self.end)], more);
+                return socket.send(&[own(self.sent, self.end)]);
             }
             let (mut pieces, mut from) = ([IoSlice::new(&[]); 2 * MAX_LOANS + 1], self.sent);
             for (pair, loan) in pieces.chunks_mut(2).zip(&self.loans) {
@@ -221,10 +216,10 @@ impl Outbound {
                 from = loan.at + loan.bytes.len();
             }
             pieces[2 * self.loans.len()] = own(from, self.end);
-            socket.send(&pieces[..=2 * self.loans.len()], more)
+            socket.send(&pieces[..=2 * self.loans.len()])
         });
         match sent {
-            Some(Ok(count)) => (self.sent, self.is_corked) = (self.sent + count, more),
+            Some(Ok(count)) => self.sent += count,
             Some(Err(error))
                 if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory) => {}
             // The inbound half tells of the end, once it has read all that came before.
@@ -261,7 +256,7 @@ impl Outbound {
 
     pub fn ping(&mut self) {
         self.owe(PING);
-        self.flush(false);
+        self.flush();
     }
 
     /// Gives back the memory that holds nothing.

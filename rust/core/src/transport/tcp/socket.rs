@@ -113,7 +113,7 @@ impl Socket {
             drop(handshake);
             let (outbound, _) = &mut *self.outbound.lock();
             outbound.append_frame(Kind::Control, message);
-            outbound.flush(false);
+            outbound.flush();
         }
     }
 
@@ -147,7 +147,7 @@ impl Socket {
         if is_attached {
             lock(&self.handshake).sent = Vec::new();
             self.sockets.start_keepalives();
-            self.outbound.lock().0.flush(false);
+            self.outbound.lock().0.flush();
         }
         is_attached
     }
@@ -201,7 +201,7 @@ impl Socket {
         if news.is_answer_due {
             let (outbound, _) = &mut *self.outbound.lock();
             outbound.owe(0);
-            outbound.flush(false);
+            outbound.flush();
         }
         let Some(attached) = self.attached.get().filter(|_| news.has_news) else { return };
         attached.signal.notify();
@@ -220,7 +220,7 @@ impl Socket {
             outbound.owe(0);
         }
         burst.release();
-        outbound.flush(false);
+        outbound.flush();
     }
 
     /// Whether the peer may be waiting for the program to read.
@@ -234,7 +234,7 @@ impl Socket {
     pub(super) fn send_backlog(&self) {
         let (outbound, _) = &mut *self.outbound.lock();
         if outbound.is_full || !outbound.has_started {
-            outbound.flush(false);
+            outbound.flush();
         }
     }
 
@@ -321,7 +321,7 @@ impl Socket {
         if self.is_accepted && code == libc::EPROTO {
             let (outbound, _) = &mut *self.outbound.lock();
             outbound.append(REFUSAL);
-            outbound.flush(false);
+            outbound.flush();
         }
         self.shut(Error::CLOSED);
         // A listener that has greeted us is burstwire, and may have shed the socket: the next retry opens another.
@@ -405,7 +405,7 @@ impl Monitored for Socket {
         if reset {
             let (outbound, _) = &mut *self.outbound.lock();
             outbound.owe(RESET);
-            outbound.flush(false);
+            outbound.flush();
         }
         self.shut(Error::CLOSED);
         self.attached.get().inspect(|attached| self.sockets.forget(attached.id));
