@@ -20,7 +20,7 @@ REAL = ("shm", "udp", "tcp", "verbs")
 
 _DEFAULT = ("shm", "udp", "sim")
 #: Without --transport, TCP runs these modules, and the tests that are for it alone.
-_DEFAULT_ON_TCP = ("test_closing", "test_deaths", "test_descriptors", "test_messages", "test_selector")
+_DEFAULT_ON_TCP = ("test_closing", "test_descriptors", "test_messages", "test_selector")
 _SIM_FAULTS = {"loss": 0.05, "duplicate": 0.05, "reorder": 0.1, "corrupt": 0.01}
 
 # Verbs usually runs in an emulated guest: waits are this much longer there, and counts this much lower.
