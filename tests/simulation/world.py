@@ -162,6 +162,8 @@ class World:
             end.outbox.append(self._message(self.random.choice((66_000, 270_000, 270_000, 600_000))))
             if end.step_send() == "moved" and self.random.random() < 0.6:
                 end.note("send_cancelled_half_way")
+                if self.random.random() < 0.5:
+                    end.isend(self._message(16))  # Its turn comes from a call, and not from another transfer.
                 end.cancel_send()
 
     def isend(self):
