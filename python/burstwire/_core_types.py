@@ -14,6 +14,8 @@ class Path(NamedTuple):
     endpoint_id: int
     initial_mtu: int
     mtu_ladder: tuple[int, ...]
+    #: The feature bits in the peer's terms.
+    features: int
 
 
 class Details(NamedTuple):

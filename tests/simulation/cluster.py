@@ -57,6 +57,11 @@ class Node:
     def wake(self):
         self.cluster.schedule(self, self.cluster.now)
 
+    def run_for(self, duration):
+        """Lets time pass, after the test has made calls on this endpoint."""
+        self.wake()
+        self.cluster.run_for(duration)
+
     def run_manager(self):
         return self.runtime.driver.run_round(0, 0)
 

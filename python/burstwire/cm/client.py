@@ -80,6 +80,7 @@ def take_reply(local: LocalEndpoint, session: Session, reply: Message, now: floa
     handshake.choice = local.screen(handshake.choice, reply, "listener")
     handshake.limits = local.agree(handshake.message.terms(), theirs)
     session.remote_id, session.peer_id = reply.from_id, theirs.endpoint_id
+    handshake.peer_features = theirs.features
     local.set_up(session, lambda transport: transport.join(session, reply, now))
     if not handshake.choice.usable:
         return no_transport(handshake)

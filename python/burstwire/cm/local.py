@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from burstwire import _core
 from burstwire.cm.choice import Choice
-from burstwire.cm.messages import Message, Terms
+from burstwire.cm.messages import FEATURE_PATHS, Message, Terms
 from burstwire.cm.session import Session
 from burstwire.cm.transport import Carrier, Transport, Unusable
 from burstwire.params import Limits
@@ -88,7 +88,7 @@ class LocalEndpoint:
 
     def terms(self, route: _core.Route, service: int) -> Terms:
         mtu = self.carrier(route).mtu(route)
-        return Terms(self.id, 0, self.limits.window, self.limits.max_message_size, mtu, service)
+        return Terms(self.id, FEATURE_PATHS, self.limits.window, self.limits.max_message_size, mtu, service)
 
     def agree(self, ours: Terms, theirs: Terms) -> Limits:
         sizes = (min(ours.window, theirs.window), min(ours.max_message_size, theirs.max_message_size))

@@ -43,8 +43,8 @@ _WITHDRAWN = rejection(Reason.WITHDRAWN)
 
 
 @functools.lru_cache(64)
-def _path(route: _core.Route, endpoint_id: int, mtu_ladder: tuple[int, ...]) -> Path:
-    return Path(route, endpoint_id, mtu.initial(mtu_ladder[0]), mtu_ladder)
+def _path(route: _core.Route, endpoint_id: int, mtu_ladder: tuple[int, ...], features: int) -> Path:
+    return Path(route, endpoint_id, mtu.initial(mtu_ladder[0]), mtu_ladder, features)
 
 
 class Manager:
@@ -401,7 +401,7 @@ class Manager:
         handshake, carrier = session.pending, self.local.carrier(session.route)
         choice, peer = handshake.choice, str(handshake.first_route or session.route)
         ladder = carrier.mtu_ladder(session)
-        path = _path(session.route, session.peer_id, ladder)
+        path = _path(session.route, session.peer_id, ladder, handshake.peer_features)
         limits = with_mtu(handshake.limits, ladder[0])
         details = Details(
             peer,

@@ -73,6 +73,10 @@ class Reason(IntEnum):
     WITHDRAWN = 7
 
 
+#: The feature bit of an endpoint whose connections to a peer are one flow, and which answers path challenges.
+FEATURE_PATHS = 0x2
+
+
 class Terms(NamedTuple):
     """One side's identity and limits."""
 

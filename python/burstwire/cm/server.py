@@ -63,6 +63,7 @@ def admit(
         Kind.REP, session.remote_id, session.id, {Field.TERMS: ours.pack(), Field.PRIVATE_DATA: answer}
     )
     session.handshake = handshake = Handshake(service.reserve(), reply, choice, local.agree(ours, theirs))
+    handshake.peer_features = theirs.features
     local.set_up(session, lambda transport: transport.answer(session, request))
     if not handshake.choice.usable:
         why = f"no transport works (as the listener sees it, {handshake.choice.explain()})"

@@ -51,6 +51,7 @@ class Handshake:
         self.choice = choice
         self.limits = limits
         self.private_data = b""
+        self.peer_features = 0
         #: On a client, the address as it was given, and the routes that may still answer.
         self.dialled = ""
         self.routes: list[_core.Route] = []

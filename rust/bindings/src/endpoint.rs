@@ -38,7 +38,7 @@ struct Limits {
 /// This and `Details` are read by position. PyO3 lets go of the interpreter when it first reads a field by name,
 /// and a handshake must not.
 #[derive(FromPyObject)]
-struct Path(Route, u64, usize, Vec<usize>);
+struct Path(Route, u64, usize, Vec<usize>, u32);
 
 #[pyclass(frozen, module = "burstwire._core")]
 pub struct Endpoint {
@@ -248,8 +248,9 @@ impl Endpoint {
     }
 
     fn establish(&self, py: Python<'_>, id: u64, path: Path, details: Details) -> PyResult<Connection> {
-        let (Path(route, endpoint, initial_mtu, mtu_ladder), limits) = (path, details.limits.bind(py));
-        let path = PeerPath { route: route.0, endpoint, initial_mtu, mtu_ladder };
+        let (Path(route, endpoint, initial_mtu, mtu_ladder, features), limits) =
+            (path, details.limits.bind(py));
+        let path = PeerPath { route: route.0, endpoint, initial_mtu, mtu_ladder, features };
         let [window, max_message_size] =
             ["window", "max_message_size"].map(|name| limits.getattr(name)?.extract());
         let terms = Terms { window: window?, max_message_size: max_message_size? };

@@ -78,7 +78,7 @@ fn a_panic_of_the_io_thread_fails_the_connections_and_tells_the_manager() {
     let config =
         Config { id: 1, sizes, peer_timeout: 20 * SECOND, spin_time: 0, read_ahead: 0, clock: Clock::Real };
     let endpoint = Endpoint::start(vec![Box::new(device)], None, config).unwrap();
-    let path = PeerPath { route, endpoint: 2, initial_mtu: 1024, mtu_ladder: vec![1024] };
+    let path = PeerPath { route, endpoint: 2, initial_mtu: 1024, mtu_ladder: vec![1024], features: 0 };
     endpoint.open(7, 8, route, 4096);
     let terms = Terms { window: 4096, max_message_size: 4096 };
     let connection = endpoint.establish(7, "connection", "sim", path, terms).unwrap();

@@ -50,7 +50,13 @@ impl Node {
     pub fn establish(&self, id: u64, peer: &Node) -> End {
         let transport = if self.endpoint.shm.is_some() { "shm" } else { "sim" };
         let mtu_ladder = vec![1472, 1024, 512];
-        let path = PeerPath { route: peer.address, endpoint: peer.id, initial_mtu: 1024, mtu_ladder };
+        let path = PeerPath {
+            route: peer.address,
+            endpoint: peer.id,
+            initial_mtu: 1024,
+            mtu_ladder,
+            features: u32::MAX,
+        };
         let connection = self.endpoint.establish(id, "connection", transport, path, TERMS).unwrap();
         End { connection, sent: Vec::new(), received: 0, failure: None }
     }

@@ -151,10 +151,10 @@ impl Link {
     }
 
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        let (round_trip, window) = self.hub.inspect(|engine, _| engine.path_figures(self.id));
         let list = self.inspect(|entry, _| {
             let unconfirmed = vec![("unconfirmed_bytes", entry.unconfirmed().unwrap_or(0))];
-            let sender = &entry.channel.sender;
-            let path = vec![("round_trip_ns", sender.rtt.smoothed), ("send_window", sender.window())];
+            let path = vec![("round_trip_ns", round_trip), ("send_window", window)];
             [unconfirmed, entry.channel.stats.list(), path].concat()
         });
         list.unwrap_or_default()

@@ -5,6 +5,8 @@ use std::ops::Range;
 use crate::transport::datagram::checksum;
 
 pub const VERSION: u8 = 1;
+/// The feature bit of an endpoint whose connections to a peer are one flow, and which answers path challenges.
+pub const FEATURE_PATHS: u32 = 0x2;
 pub const HEADER: usize = 16;
 pub const DATA_HEADER: usize = HEADER + 16;
 pub const PING_LEN: usize = HEADER + 8;

@@ -7,8 +7,8 @@ use std::sync::{Arc, OnceLock};
 use crate::record::{Geometry, HEADER, Record, Sink, Source};
 use crate::sys::time::{NEVER, SECOND};
 use crate::transport::datagram::device::Address;
-use crate::transport::datagram::reliable::Channel;
 use crate::transport::datagram::reliable::blocks::BlockPool;
+use crate::transport::datagram::reliable::{Channel, Path};
 use crate::transport::liveness::Monitored;
 use crate::wake::signal::{Observer, Signal};
 use crate::{Error, Result};
@@ -47,6 +47,8 @@ pub struct Entry {
     pub(super) reported_early: bool,
     pub(super) heard: bool,
     pub(super) queued: bool,
+    /// It is in its peer's line for the window.
+    pub(super) in_line: bool,
     pub held: bool,
     pub(super) timer_at: u64,
     /// When the program last wrote, and in which of the engine's bursts.
@@ -77,6 +79,7 @@ impl Entry {
             reported_early: false,
             heard: false,
             queued: false,
+            in_line: false,
             held: false,
             timer_at: NEVER,
             last_write: (0, 0),
@@ -150,8 +153,8 @@ impl Entry {
         self.knock.iter().filter(|_| self.is_backlogged()).for_each(|knock| knock.changed());
     }
 
-    pub(super) fn on_timer(&mut self, now: u64) {
-        self.channel.sender.on_timer(now, &mut self.channel.stats);
+    pub(super) fn on_timer(&mut self, path: &mut Path, now: u64) {
+        self.channel.sender.on_timer(path, now, &mut self.channel.stats);
         self.channel.receiver.queue.shrink();
         if self.is_confirmed() {
             self.unconfirmed.shrink_to(4);

@@ -4,14 +4,14 @@ use super::{Engine, Event};
 use crate::Error;
 use crate::sys::time::MILLISECOND;
 use crate::transport::datagram::device::{Address, Fault};
-use crate::transport::datagram::reliable::Malformed;
+use crate::transport::datagram::reliable::{Malformed, Path};
 use crate::transport::datagram::wire::{self, Ack, Body, Packet};
 
 const MAX_CONTROL: usize = 2048;
 const SHORTEST_EPOCH: u64 = 10 * MILLISECOND;
 const LONGEST_EPOCH: u64 = 500 * MILLISECOND;
 
-/// How many connections are sending to us hard. They share one receive buffer.
+/// How many flows are sending to us hard. They share one receive buffer.
 #[derive(Default)]
 pub(super) struct Senders {
     epoch: u64,
@@ -78,13 +78,17 @@ impl Engine {
         if !std::mem::replace(&mut entry.queued, true) {
             self.runnable.push_back(id);
         }
+        let mut peer = entry.peer.and_then(|key| self.peers.get(key));
         let early = !entry.established && !std::mem::replace(&mut entry.reported_early, true);
         let ack = match body {
             Body::Data { .. } | Body::Ack(_) if !entry.has_streams() => return Err(Malformed),
             Body::Control(_) => return Err(Malformed),
             Body::Data { data, ack, payload } => {
                 if data.ack_now {
-                    self.senders.note(&mut entry.sending_epoch);
+                    // Each connection of release 0.1.0 is a flow of its own, and takes a whole budget.
+                    let shared = peer.as_mut().filter(|peer| peer.is_one_flow);
+                    self.senders
+                        .note(shared.map_or(&mut entry.sending_epoch, |peer| &mut peer.sending_epoch));
                 }
                 entry.channel.on_data(data, payload, now, &mut self.blocks)?;
                 ack
@@ -93,7 +97,12 @@ impl Engine {
             Body::Ping { .. } | Body::Pong { .. } | Body::Reset { .. } => None,
         };
         if let Some(ack) = ack {
-            entry.channel.on_ack(&Ack::parse(ack).ok_or(Malformed)?, now, &mut self.blocks)?;
+            let ack = Ack::parse(ack).ok_or(Malformed)?;
+            match peer {
+                Some(peer) => entry.channel.on_ack(&ack, &mut peer.path, now, &mut self.blocks)?,
+                // It has sent nothing yet, but the peer may already have stopped reading.
+                None => entry.channel.on_ack(&ack, &mut Path::default(), now, &mut self.blocks)?,
+            }
         }
         let remote_id = entry.remote_id;
         if early {

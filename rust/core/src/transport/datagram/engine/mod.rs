@@ -5,6 +5,7 @@ mod entry;
 mod input;
 mod output;
 mod peers;
+mod turns;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashSet, VecDeque};
@@ -97,6 +98,7 @@ pub enum Event {
 enum Timer {
     Entry(u64),
     Mtu(u64),
+    Pace(u64),
 }
 
 pub(crate) struct Engine {
@@ -171,6 +173,7 @@ impl Engine {
             match timer {
                 Timer::Entry(id) => self.entry_timer(id, at, now),
                 Timer::Mtu(peer) => self.mtu_timer(peer, at, now),
+                Timer::Pace(peer) => self.pace_timer(peer, at, now),
             }
         }
         if now >= self.keepalive.next_tick {
@@ -186,10 +189,11 @@ impl Engine {
     fn entry_timer(&mut self, id: u64, at: u64, now: u64) {
         let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.timer_at == at) else { return };
         entry.timer_at = NEVER;
-        entry.on_timer(now);
+        if let Some(peer) = entry.peer.and_then(|key| self.peers.get(key)) {
+            entry.on_timer(&mut peer.path, now);
+        }
         if entry.channel.sender.stalled_for >= self.peer_timeout {
-            let reason = self.silence(id, "has confirmed nothing");
-            self.fail(id, reason);
+            self.fail_stalled(id, now);
         }
         self.touch(id);
     }

@@ -6,7 +6,7 @@ use super::{Engine, Entry, Timer};
 use crate::sys::time::MICROSECOND;
 use crate::transport::datagram::completion::{QueuePair, Train};
 use crate::transport::datagram::device::Address;
-use crate::transport::datagram::reliable::Shape;
+use crate::transport::datagram::reliable::{Path, Shape};
 use crate::transport::datagram::wire::{self, MIN_MTU};
 
 const MAX_OUTBOX: usize = 32768;
@@ -69,48 +69,47 @@ fn send_single(queue_pair: &mut QueuePair, to: Address, packet: &[u8], len: usiz
     true
 }
 
-enum Turn {
-    Finished,
-    HasMore,
-    Starved,
-}
-
-/// Sends what the connection has and may send. `packets` counts them.
+/// Sends what the connection has and may send, and counts the `packets`. Returns `false` if the device is full.
+#[expect(clippy::too_many_arguments, reason = "they are disjoint parts of the engine")]
 fn take_turn(
     entry: &mut Entry,
     id: u64,
     queue_pair: &mut QueuePair,
-    mtu: usize,
+    path: &mut Path,
+    mut shape: Shape,
     budget: u32,
     now: u64,
     packets: &mut u64,
-) -> Turn {
+) -> bool {
     let (channel, limits) = (&mut entry.channel, queue_pair.limits);
-    let mtu = mtu.min(limits.max_datagram).max(MIN_MTU);
-    let shape = Shape { mtu, max_packets: (limits.max_train / mtu).clamp(1, limits.max_segments) };
     let mut bytes = 0;
-    while let Some(plan) = channel.plan(shape, budget, now) {
-        if bytes >= TURN * limits.max_train.max(16 << 10) {
-            return Turn::HasMore;
-        }
+    while let Some(plan) = channel.plan(shape, budget, path, now) {
         let (len, segment) = (plan.len, plan.segment);
-        let Some(mut fragment) = queue_pair.reserve(len) else { return Turn::Starved };
-        channel.write(plan, &mut fragment.bytes_mut()[..len], entry.remote_id, limits.needs_checksum, now);
+        let Some(mut fragment) = queue_pair.reserve(len) else { return false };
+        channel.write(
+            plan,
+            &mut fragment.bytes_mut()[..len],
+            entry.remote_id,
+            limits.needs_checksum,
+            path,
+            now,
+        );
         queue_pair.send(Train { fragment, len, segment, to: entry.route, owner: id });
         *packets += len.div_ceil(segment) as u64;
         bytes += len;
+        shape.has_turn &= bytes < TURN * limits.max_train.max(16 << 10);
     }
     if channel.receiver.ack_at() <= now {
         let mut packet = [0; MIN_MTU];
         let ack = channel.receiver.ack(budget, channel.sender.stopping(), now);
         let len = wire::write_ack(&mut packet, entry.remote_id, &ack);
         if !send_single(queue_pair, entry.route, &packet[..len], len, id) {
-            return Turn::Starved;
+            return false;
         }
         channel.receiver.acked();
         *packets += 1;
     }
-    Turn::Finished
+    true
 }
 
 impl Engine {
@@ -125,9 +124,12 @@ impl Engine {
 
     /// One bounded round of sending.
     pub fn transmit(&mut self, now: u64) {
-        for _ in 0..self.runnable.len().min(ROUND) {
-            if let Some(id) = self.runnable.pop_front() {
-                self.serve(id, now);
+        for _ in 0..ROUND {
+            let Some(id) = self.runnable.pop_front() else { break };
+            self.serve(id, now);
+            // A connection that goes on sending lets the arrivals in first.
+            if self.runnable.back() == Some(&id) {
+                break;
             }
         }
         while let Some(Outgoing { to, packet, padded_len, owner }) = self.outbox.front() {
@@ -156,33 +158,55 @@ impl Engine {
         if heard {
             entry.knock_if_backlogged();
         }
-        let mut peer = entry.peer.and_then(|key| self.peers.get(key));
-        if let Some(peer) = &mut peer {
-            peer.liveness.heard |= heard;
+        let mut unestablished = None;
+        let (path, mtu, mut line) = match entry.peer.and_then(|key| self.peers.get(key)) {
+            Some(peer) => {
+                peer.liveness.heard |= heard;
+                (&mut peer.path, peer.mtu.current, Some(&mut peer.line.ids))
+            }
+            None => (unestablished.insert(Path::default()), MIN_MTU, None),
+        };
+        let has_turn = line.as_ref().is_some_and(|line| line.front().is_none_or(|&first| first == id));
+        if has_turn && entry.in_line && path.may_send(now) {
+            entry.in_line = false;
+            line.as_mut().map(|line| line.pop_front());
         }
-        let mtu = peer.map_or(MIN_MTU, |peer| peer.mtu.current);
-        let mut turn = Turn::Finished;
+        let mut is_starved = false;
         if entry.failure.is_none()
             && let Some(queue_pair) = queue_pair_for(&mut self.queue_pairs, &entry.route)
         {
-            let budget = self.senders.share(queue_pair.limits.receive_capacity);
-            turn = take_turn(entry, id, queue_pair, mtu, budget, now, &mut self.stats.packets_sent);
-            let deadline = entry.channel.deadline();
-            if deadline < entry.timer_at && matches!(turn, Turn::Finished) {
+            let limits = queue_pair.limits;
+            let (mtu, budget) =
+                (mtu.min(limits.max_datagram).max(MIN_MTU), self.senders.share(limits.receive_capacity));
+            let max_packets = (limits.max_train / mtu).clamp(1, limits.max_segments);
+            let shape = Shape { mtu, max_packets, has_turn };
+            is_starved =
+                !take_turn(entry, id, queue_pair, path, shape, budget, now, &mut self.stats.packets_sent);
+            let deadline = entry.channel.deadline(path);
+            if deadline < entry.timer_at && !is_starved {
                 entry.timer_at = deadline;
                 self.timers.push(Reverse((deadline, Timer::Entry(id))));
             }
+            if let Some(line) =
+                line.as_mut().filter(|_| !is_starved && !entry.in_line && entry.channel.sender.has_data())
+            {
+                entry.in_line = true;
+                line.push_back(id);
+            }
         }
         entry.forget_confirmed();
-        match turn {
-            Turn::Finished => entry.queued = false,
-            Turn::HasMore => self.runnable.push_back(id),
-            Turn::Starved => self.starved.push(id),
-        }
+        entry.queued = is_starved;
+        let next_of = entry.peer.filter(|_| line.is_some_and(|line| !line.is_empty()));
         if entry.orphaned && entry.is_finished() {
             self.remove(id);
         } else if entry.channel.sender.suspects_black_hole() {
             self.check_path(id, now);
+        }
+        if is_starved {
+            self.starved.push(id);
+        }
+        if let Some(key) = next_of.filter(|_| !is_starved) {
+            self.call_next(key, now);
         }
     }
 

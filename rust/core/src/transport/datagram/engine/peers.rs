@@ -1,14 +1,16 @@
-//! What connections to one endpoint have in common: its liveness and the path's MTU.
+//! What connections to one endpoint have in common: its liveness, and the path with its window and MTU.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::sync::Arc;
 
+use super::turns::Line;
 use super::{Engine, Timer};
 use crate::Error;
 use crate::sys::time::NEVER;
 use crate::transport::datagram::device::Address;
+use crate::transport::datagram::reliable::Path;
 use crate::transport::datagram::reliable::mtu::PathMtu;
 use crate::transport::datagram::wire;
 use crate::transport::liveness::{Liveness, Monitored, Verdict};
@@ -22,12 +24,19 @@ pub struct PeerPath {
     pub endpoint: u64,
     pub initial_mtu: usize,
     pub mtu_ladder: Vec<usize>,
+    /// The feature bits that the peer gave in the handshake.
+    pub features: u32,
 }
 
 pub(super) struct Peer {
     route: Address,
     endpoint: u64,
-    members: BTreeSet<u64>,
+    pub members: BTreeSet<u64>,
+    pub path: Path,
+    pub line: Line,
+    /// Whether its connections share one budget too.
+    pub is_one_flow: bool,
+    pub sending_epoch: u64,
     last_pinged: u64,
     pub liveness: Liveness,
     last_errno: Option<i32>,
@@ -38,7 +47,7 @@ pub(super) struct Peer {
 
 #[derive(Default)]
 pub(super) struct Peers {
-    by_key: BTreeMap<u64, Peer>,
+    by_key: BTreeMap<u64, Box<Peer>>,
     keys: HashMap<(Address, u64), u64>,
     last_key: u64,
 }
@@ -46,7 +55,7 @@ pub(super) struct Peers {
 impl Peers {
     #[inline]
     pub fn get(&mut self, key: u64) -> Option<&mut Peer> {
-        self.by_key.get_mut(&key)
+        self.by_key.get_mut(&key).map(Box::as_mut)
     }
 
     pub fn count(&self) -> usize {
@@ -65,16 +74,22 @@ impl Engine {
         let peers = &mut self.peers;
         peers.last_key += 1;
         let key = *peers.keys.entry((path.route, path.endpoint)).or_insert(peers.last_key);
-        let peer = peers.by_key.entry(key).or_insert_with(|| Peer {
-            route: path.route,
-            endpoint: path.endpoint,
-            members: BTreeSet::new(),
-            last_pinged: 0,
-            liveness: Liveness::default(),
-            last_errno: None,
-            mtu: PathMtu::new(path.initial_mtu, &path.mtu_ladder),
-            mtu_wanted: false,
-            mtu_timer_at: NEVER,
+        let peer = peers.by_key.entry(key).or_insert_with(|| {
+            Box::new(Peer {
+                route: path.route,
+                endpoint: path.endpoint,
+                members: BTreeSet::new(),
+                path: Path::default(),
+                line: Line::default(),
+                is_one_flow: path.features & wire::FEATURE_PATHS != 0,
+                sending_epoch: 0,
+                last_pinged: 0,
+                liveness: Liveness::default(),
+                last_errno: None,
+                mtu: PathMtu::new(path.initial_mtu, &path.mtu_ladder),
+                mtu_wanted: false,
+                mtu_timer_at: NEVER,
+            })
         });
         peer.members.insert(id);
         (peer.liveness.heard, entry.peer) = (true, Some(key));
@@ -86,23 +101,34 @@ impl Engine {
     }
 
     pub(super) fn leave_peer(&mut self, id: u64) {
-        let Some(key) = self.entries.get_mut(&id).and_then(|entry| entry.peer.take()) else { return };
-        let Some(peer) = self.peers.get(key) else { return };
+        let Some(entry) = self.entries.get_mut(&id) else { return };
+        let Some((key, peer)) = entry.peer.take().and_then(|key| Some((key, self.peers.get(key)?))) else {
+            return;
+        };
+        entry.channel.sender.leave(&mut peer.path);
         peer.members.remove(&id);
         if peer.members.is_empty() {
             let name = (peer.route, peer.endpoint);
             self.peers.keys.remove(&name);
             self.peers.by_key.remove(&key);
+        } else if !peer.line.ids.is_empty() {
+            // It may have left room, or the head of the line, to another.
+            self.call_next(key, 0);
         }
     }
 
-    fn peer_of(&mut self, id: u64) -> Option<(u64, &mut Peer)> {
+    pub(super) fn peer_of(&mut self, id: u64) -> Option<(u64, &mut Peer)> {
         let key = self.entries.get(&id)?.peer?;
         Some((key, self.peers.get(key)?))
     }
 
     pub fn mtu(&mut self, id: u64) -> Option<usize> {
         self.peer_of(id).map(|(_, peer)| peer.mtu.current)
+    }
+
+    /// The smoothed round-trip time and the window of a connection's path.
+    pub fn path_figures(&mut self, id: u64) -> (u64, u64) {
+        self.peer_of(id).map_or((0, 0), |(_, peer)| (peer.path.rtt.smoothed, peer.path.window()))
     }
 
     fn ping(&mut self, id: u64, size: usize) {
@@ -191,6 +217,10 @@ impl Engine {
         let before = peer.mtu.current;
         peer.mtu.on_pong(size, now);
         let lowered = peer.mtu.current < before;
+        if lowered {
+            // What the black hole took says nothing of the path's rate.
+            peer.path.congestion.limit = Default::default();
+        }
         self.stats.mtu_lowered += u64::from(lowered);
         self.probe_mtu(key, now);
     }

@@ -60,7 +60,7 @@ impl World {
             engine.open(ID, ID, route, WINDOW);
             engine.establish(
                 ID,
-                PeerPath { route, endpoint: 1, initial_mtu: 8972, mtu_ladder: vec![8972] },
+                PeerPath { route, endpoint: 1, initial_mtu: 8972, mtu_ladder: vec![8972], features: 0 },
                 None,
                 SECOND,
             );

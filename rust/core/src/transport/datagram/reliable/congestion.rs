@@ -1,8 +1,10 @@
-//! Congestion control. A loss behind a queue is congestion, and is met as TCP meets it. A loss on an
-//! empty path is more likely noise, and costs only twice its own size.
+//! Congestion control. A loss behind a queue is congestion, and is met as TCP meets it, but never below what the
+//! path has been seen to hold. A loss on an empty path is more likely noise, and costs only twice its own size,
+//! unless the losses go on: then `rate_limit` takes over.
 
+use super::rate_limit::RateLimit;
 use super::rtt::Rtt;
-use crate::sys::time::MICROSECOND;
+use crate::sys::time::{MICROSECOND, MILLISECOND, SECOND};
 
 const INITIAL_CWND: u64 = 32 << 10;
 const MAX_CWND: u64 = 1 << 31;
@@ -10,27 +12,51 @@ const MAX_CWND: u64 = 1 << 31;
 const PACED_ABOVE: u64 = 500 * MICROSECOND;
 /// A late timer may catch up on this much time in one burst.
 const PACING_SLACK: u64 = 300 * MICROSECOND;
+/// Under a rate limit, one train takes no more than the rate allows in this time.
+const BURST_TIME: u64 = MILLISECOND;
 
 pub struct Congestion {
     cwnd: u64,
     slow_start: bool,
-    /// Losses among the packets below this number belong to a cut already made.
+    /// Losses among the packets sent before this time belong to a cut already made.
     recovered_at: u64,
+    /// The bandwidth-delay product: the most that has lately been delivered in the least round-trip time.
+    bdp: u64,
+    /// When the present round trip began, and the bytes acknowledged since.
+    round: (u64, u64),
+    pub limit: RateLimit,
     pub next_send: u64,
     pub mtu: u64,
 }
 
 impl Congestion {
     pub fn new() -> Self {
-        Self { cwnd: INITIAL_CWND, slow_start: true, recovered_at: 0, next_send: 0, mtu: 1024 }
+        Self {
+            cwnd: INITIAL_CWND,
+            slow_start: true,
+            recovered_at: 0,
+            bdp: 0,
+            round: (0, 0),
+            limit: RateLimit::default(),
+            next_send: 0,
+            mtu: 1024,
+        }
     }
 
     pub fn cwnd(&self) -> u64 {
         self.cwnd.max(2 * self.mtu)
     }
 
+    pub fn longest_burst(&self, now: u64) -> u64 {
+        self.limit.rate(now).map_or(u64::MAX, |rate| rate / (SECOND / BURST_TIME))
+    }
+
     /// `in_flight` is from before the ack: a window that was not in use has earned nothing.
-    pub fn on_acked(&mut self, bytes: u64, in_flight: u64, rtt: &Rtt) {
+    pub fn on_acked(&mut self, bytes: u64, in_flight: u64, now: u64, rtt: &Rtt) {
+        self.measure(bytes, now, rtt);
+        if self.limit.on_acked(bytes, now, rtt) {
+            self.slow_start = false;
+        }
         let cwnd = self.cwnd();
         if in_flight < cwnd / 2 {
             return;
@@ -43,20 +69,37 @@ impl Congestion {
         self.cwnd = (cwnd + (per_round_trip * bytes.min(cwnd)).div_ceil(cwnd)).min(MAX_CWND);
     }
 
-    pub fn on_lost(&mut self, bytes: u64, number: u64, next_number: u64, rtt: &Rtt) {
-        self.slow_start = false;
+    fn measure(&mut self, bytes: u64, now: u64, rtt: &Rtt) {
+        let (elapsed, delivered) = (now.saturating_sub(self.round.0), self.round.1 + bytes);
+        self.round.1 = delivered;
+        if elapsed > rtt.smoothed {
+            self.bdp = (delivered.saturating_mul(rtt.least) / elapsed).max(self.bdp - self.bdp / 32);
+            self.round = (now, 0);
+        }
+    }
+
+    /// `bytes` were found lost at once, of which the last left at `sent_at`.
+    pub fn on_lost(&mut self, bytes: u64, sent_at: u64, now: u64, rtt: &Rtt) {
+        self.limit.on_lost(bytes);
+        let cwnd = self.cwnd();
         if !rtt.shows_queue() {
-            self.cwnd = self.cwnd().saturating_sub(2 * bytes);
-        } else if number >= self.recovered_at {
-            (self.cwnd, self.recovered_at) = (self.cwnd() * 7 / 10, next_number);
+            // On a long path, a start that one stray loss had ended would take seconds to make up for.
+            self.slow_start &= rtt.least > PACED_ABOVE && bytes <= 2 * self.mtu;
+            self.cwnd = cwnd.saturating_sub(2 * bytes);
+        } else if sent_at >= self.recovered_at {
+            self.cwnd = (self.bdp * 5 / 4).clamp(cwnd * 7 / 10, cwnd);
+            (self.slow_start, self.recovered_at) = (false, now);
         }
     }
 
     pub fn on_sent(&mut self, bytes: u64, now: u64, rtt: &Rtt) {
+        let mut gap = self.limit.rate(now).map_or(0, |rate| bytes * SECOND / rate);
         if rtt.least > PACED_ABOVE {
             let per_round_trip = if self.slow_start { 2 * self.cwnd() } else { self.cwnd() * 5 / 4 };
-            let from = self.next_send.max(now.saturating_sub(PACING_SLACK));
-            self.next_send = from + bytes.saturating_mul(rtt.smoothed) / per_round_trip;
+            gap = gap.max(bytes.saturating_mul(rtt.smoothed) / per_round_trip);
+        }
+        if gap > 0 {
+            self.next_send = self.next_send.max(now.saturating_sub(PACING_SLACK)) + gap;
         }
     }
 }

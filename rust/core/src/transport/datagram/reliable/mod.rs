@@ -6,8 +6,10 @@
 pub mod blocks;
 mod congestion;
 pub mod mtu;
+mod path;
 mod queue;
 mod ranges;
+mod rate_limit;
 mod receiver;
 mod rtt;
 mod sender;
@@ -15,6 +17,7 @@ mod sender;
 mod tests;
 
 use self::blocks::BlockPool;
+pub use self::path::Path;
 pub use self::receiver::Receiver;
 pub use self::sender::Sender;
 use crate::counters::counters;
@@ -40,6 +43,8 @@ pub struct Malformed;
 pub struct Shape {
     pub mtu: usize,
     pub max_packets: usize,
+    /// Whether no other stream is ahead of this one in the line for the window.
+    pub has_turn: bool,
 }
 
 /// The next train, sized but not yet written.
@@ -81,8 +86,14 @@ impl Channel {
         Ok(())
     }
 
-    pub fn on_ack(&mut self, ack: &Ack, now: u64, pool: &mut BlockPool) -> Result<(), Malformed> {
-        self.sender.on_ack(ack, now, pool, &mut self.stats)?;
+    pub fn on_ack(
+        &mut self,
+        ack: &Ack,
+        path: &mut Path,
+        now: u64,
+        pool: &mut BlockPool,
+    ) -> Result<(), Malformed> {
+        self.sender.on_ack(ack, path, now, pool, &mut self.stats)?;
         if ack.stop {
             self.receiver.hurry();
         }
@@ -100,9 +111,9 @@ impl Channel {
         due
     }
 
-    pub fn plan(&mut self, shape: Shape, budget: u32, now: u64) -> Option<Plan> {
-        let shape = Shape { mtu: self.sender.packet_size(shape.mtu), ..shape };
-        let (range, packets) = self.sender.next(shape, now)?;
+    pub fn plan(&mut self, shape: Shape, budget: u32, path: &mut Path, now: u64) -> Option<Plan> {
+        let shape = Shape { mtu: self.sender.packet_size(shape.mtu, path), ..shape };
+        let (range, packets) = self.sender.next(shape, path, now)?;
         let with_ack = self.sender.notice_due() || self.receiver.owes_ack();
         let ack = with_ack.then(|| self.receiver.ack(budget, self.sender.stopping(), now));
         let (ack_len, per_packet) = (ack.as_ref().map_or(0, Ack::size), shape.mtu - DATA_HEADER);
@@ -112,7 +123,15 @@ impl Channel {
     }
 
     /// Writes the planned train to `buffer`, which has its length.
-    pub fn write(&mut self, plan: Plan, buffer: &mut [u8], id: u64, checksum: bool, now: u64) {
+    pub fn write(
+        &mut self,
+        plan: Plan,
+        buffer: &mut [u8],
+        id: u64,
+        checksum: bool,
+        path: &mut Path,
+        now: u64,
+    ) {
         let (mut offset, mut ack) = (plan.offset, plan.ack.as_ref());
         let end = offset + plan.payload as u64;
         if ack.is_some() {
@@ -120,20 +139,21 @@ impl Channel {
         }
         for packet in buffer.chunks_mut(plan.segment) {
             let len = packet.len() - DATA_HEADER - ack.map_or(0, Ack::size);
-            let data = self.sender.record(offset, len, offset + len as u64 == end, now, &mut self.stats);
+            let next = offset + len as u64;
+            let data = self.sender.record(offset..next, next == end, path, now, &mut self.stats);
             let start = wire::write_data(packet, id, data, ack.take());
             if checksum {
                 wire::seal_with(packet, start, self.sender.queue.pieces(offset, len));
             } else {
                 self.sender.queue.read_to_slice(offset, &mut packet[start..]);
             }
-            offset += len as u64;
+            offset = next;
         }
-        self.sender.sent(plan.offset..end, plan.len, now);
+        self.sender.sent(plan.offset..end, plan.len, path, now);
     }
 
-    pub fn deadline(&self) -> u64 {
-        self.sender.deadline().min(self.receiver.ack_at())
+    pub fn deadline(&self, path: &Path) -> u64 {
+        self.sender.deadline(path).min(self.receiver.ack_at())
     }
 
     pub fn release(&mut self, pool: &mut BlockPool) {

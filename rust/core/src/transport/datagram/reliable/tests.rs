@@ -33,7 +33,7 @@ fn pattern(offset: u64) -> u8 {
     (offset % 251) as u8
 }
 
-fn receive(end: &mut Channel, packet: &[u8], now: u64, pool: &mut BlockPool) {
+fn receive(end: &mut Channel, path: &mut Path, packet: &[u8], now: u64, pool: &mut BlockPool) {
     assert!(wire::is_intact(packet));
     let ack = match Packet::parse(packet).unwrap().body {
         Body::Data { data, ack, payload } => end.on_data(data, payload, now, pool).map(|()| ack).unwrap(),
@@ -41,7 +41,7 @@ fn receive(end: &mut Channel, packet: &[u8], now: u64, pool: &mut BlockPool) {
         other => panic!("{other:?}"),
     };
     if let Some(ack) = ack {
-        end.on_ack(&Ack::parse(ack).unwrap(), now, pool).unwrap();
+        end.on_ack(&Ack::parse(ack).unwrap(), path, now, pool).unwrap();
     }
 }
 
@@ -58,14 +58,14 @@ fn run_program(end: &mut Channel, total: u64, pool: &mut BlockPool) {
     end.consume(got.len() as u64, pool);
 }
 
-fn transmit(end: &mut Channel, to: usize, link: &mut Link, now: u64) {
-    end.sender.on_timer(now, &mut end.stats);
+fn transmit(end: &mut Channel, path: &mut Path, to: usize, link: &mut Link, now: u64) {
+    end.sender.on_timer(path, now, &mut end.stats);
     // The MTU changes all the time, so that resends are cut anew.
-    let shape = Shape { mtu: link.random.usize(wire::MIN_MTU..4000), max_packets: 8 };
-    while let Some(plan) = end.plan(shape, 60_000, now) {
+    let shape = Shape { mtu: link.random.usize(wire::MIN_MTU..4000), max_packets: 8, has_turn: true };
+    while let Some(plan) = end.plan(shape, 60_000, path, now) {
         let mut buffer = vec![0; plan.len];
         let segment = plan.segment;
-        end.write(plan, &mut buffer, 1, true, now);
+        end.write(plan, &mut buffer, 1, true, path, now);
         buffer.chunks(segment).for_each(|packet| link.send(to, packet, now));
     }
     if end.receiver.ack_at() <= now {
@@ -77,6 +77,11 @@ fn transmit(end: &mut Channel, to: usize, link: &mut Link, now: u64) {
     }
 }
 
+fn deadline(end: &Channel, path: &Path) -> u64 {
+    let is_paced = end.sender.has_data() && path.has_room();
+    end.deadline(path).min(if is_paced { path.congestion.next_send } else { NEVER })
+}
+
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(64))]
 
@@ -86,23 +91,24 @@ proptest! {
     ) {
         let mut link = Link { random: fastrand::Rng::with_seed(seed), loss, packets: BTreeMap::new() };
         let mut ends = [Channel::new(CAPACITY, 10_000), Channel::new(CAPACITY, 10_000)];
-        let (pool, mut now) = (&mut BlockPool::default(), 1);
+        let (pool, mut paths, mut now) = (&mut BlockPool::default(), [Path::default(), Path::default()], 1);
         while now != NEVER {
             prop_assert!(now < 100 * SECOND, "no progress");
             while let Some(first) = link.packets.first_entry().filter(|first| first.key().0 <= now) {
                 let (to, packet) = first.remove();
-                receive(&mut ends[to], &packet, now, pool);
+                receive(&mut ends[to], &mut paths[to], &packet, now, pool);
             }
             for (side, end) in ends.iter_mut().enumerate() {
                 run_program(end, totals[side], pool);
-                transmit(end, 1 - side, &mut link, now);
-                prop_assert!(end.deadline() > now, "a timer that is due again at once would spin");
+                transmit(end, &mut paths[side], 1 - side, &mut link, now);
+                prop_assert!(deadline(end, &paths[side]) > now, "a timer that is due again at once would spin");
             }
             let arrival = link.packets.first_key_value().map_or(NEVER, |(key, _)| key.0);
-            now = arrival.min(ends[0].deadline()).min(ends[1].deadline());
+            now = arrival.min(deadline(&ends[0], &paths[0])).min(deadline(&ends[1], &paths[1]));
         }
         prop_assert_eq!([ends[1].receiver.consumed, ends[0].receiver.consumed], totals);
         prop_assert_eq!([ends[0].sender.delivered, ends[1].sender.delivered], totals);
+        prop_assert!(paths.iter().all(|path| (path.in_flight, path.express) == (0, 0)));
     }
 
     #[test]
@@ -129,6 +135,6 @@ fn data_beyond_the_credit_and_acks_of_unsent_packets_are_refused() {
     for offset in [CAPACITY, u64::MAX] {
         assert!(end.on_data(Data { number: 0, behind: 0, offset, ack_now: false }, b"x", 1, pool).is_err());
     }
-    assert!(end.on_ack(&Ack { next: 1, ..Ack::default() }, 1, pool).is_err());
-    assert!(end.on_ack(&Ack { delivered: 1, ..Ack::default() }, 1, pool).is_err());
+    assert!(end.on_ack(&Ack { next: 1, ..Ack::default() }, &mut Path::default(), 1, pool).is_err());
+    assert!(end.on_ack(&Ack { delivered: 1, ..Ack::default() }, &mut Path::default(), 1, pool).is_err());
 }
