@@ -14,7 +14,7 @@ def _quiet(caplog):
 
 @pytest.fixture
 def two_nodes():
-    """Makes endpoints on ports 1 and 2, and that many pairs of (client on the first, server on the second)."""
+    """Makes endpoints on ports 1 and 2, and `count` pairs of a client on the first and its server."""
     with contextlib.ExitStack() as stack:
 
         def make(count, delay=50e-6, **params):

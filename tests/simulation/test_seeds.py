@@ -19,9 +19,9 @@ ROOT = Path(__file__).parents[2]
 _EVENTS = (
     "received end_of_stream PeerLost BrokenPipe Rejected Unreachable withdraw send_cancelled_half_way "
     "isend_cancelled irecv_cancelled cancel_too_late watch "
-    "crossed_closes killed exits stopped holds_gil cut detour"
+    "crossed_closes killed exits stopped holds_gil cut detour rebind"
 )
-_COUNTERS = "resends tail_probes duplicates bad_checksum mtu_lowered handshake_retries handshakes_abandoned"
+_COUNTERS = "resends tail_probes duplicates bad_checksum mtu_lowered peers_moved handshake_retries handshakes_abandoned"
 
 
 @pytest.mark.parametrize("seeds", [range(1500), heavy(range(1500, 20_000))], ids=["quick", "long"])

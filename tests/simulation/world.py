@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import random
 from collections import Counter
 
@@ -38,6 +39,7 @@ _OPTIONAL = {
     "change_mtu": 1.5,
     "partition": 2,
     "detour": 2,
+    "rebind": 2,
     "stop": 1,
     "hold_gil": 1,
     "restart": 1,
@@ -64,6 +66,8 @@ class World:
         #: The same for a held GIL, which stops handshakes only.
         self._holds = []
         self._cuts = Counter()
+        #: `(inner, outer)` where a NAT lies between two ports, so that only the first can dial the second.
+        self._nats, self._outside_ports = set(), itertools.count(1000)
         self._healed_at = self._detoured_until = 0
         for port in self.ports:
             self.start(port)
@@ -137,8 +141,11 @@ class World:
         return _NOISE[start : start + size]
 
     def dial(self):
-        if host := self._host():
-            port = self.random.choice([port for port in self.ports if port != host.port])
+        if (host := self._host()) and (
+            port := self._choose(
+                [to for to in self.ports if to != host.port and (to, host.port) not in self._nats]
+            )
+        ):
             Call(self, host, port, welcome=self.random.random() < 0.85)
 
     def withdraw(self):
@@ -259,6 +266,16 @@ class World:
         end = self.cluster.now + moment + 3 * late
         self._outages.append((set(), self.cluster.now, end))
         self._healed_at, self._detoured_until = max(self._healed_at, end), max(self._detoured_until, end)
+
+    def rebind(self):
+        """A NAT gives a client a new port. That is no cause for a connection to fail, but would be for a connect."""
+        dialled = {(call.client.host.port, call.port) for call in self.calls}
+        hosts = self.cluster.nodes.values()
+        ways = [(host.port, to) for host in hosts for to in self.ports if not host.calls]
+        if way := self._choose([way for way in ways if way in dialled and way[::-1] not in dialled]):
+            self.note("network", "rebind", way)
+            self._nats.add(way)
+            self.network.rebind(*way, next(self._outside_ports))
 
     def partition(self):
         one, other = self.random.sample(self.ports, 2)

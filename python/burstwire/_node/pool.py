@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,9 @@ P = ParamSpec("P")
 
 #: An endpoint for `connect` stays for this many seconds, in case another call follows.
 _LINGER = 0.1
+
+#: Failing calls of `connect` use one port for this many seconds.
+_PORT_LIFE = 1.0
 
 _ANY = Address("*", 0)
 
@@ -47,7 +51,18 @@ def _opener(function: Callable[P, Hold]) -> Callable[P, Hold]:
 def for_connect(options: Options) -> Hold:
     key = None, options.key()
     with _lock:
+        if (ref := _shared.get(key)) and (runtime := ref()) and _has_only_failed(runtime):
+            del _shared[key]
         return _borrow(key) or _share(key, open_endpoint(_ANY, options, _LINGER))
+
+
+def _has_only_failed(runtime: Runtime) -> bool:
+    """A NAT keeps its verdict on a source port for as long as packets come from it, so retries need a new one."""
+    return bool(
+        runtime.local.counters["handshakes_abandoned"]
+        and not (runtime.manager.connections or runtime.manager.handshakes)
+        and time.monotonic() > runtime.opened_at + _PORT_LIFE
+    )
 
 
 @_opener

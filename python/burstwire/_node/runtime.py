@@ -7,6 +7,7 @@ gives back, and the manager's thread completes any close that was begun. Each st
 
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -79,6 +80,7 @@ class Runtime:
     ) -> None:
         random_bytes = random_bytes or auth.Entropy()
         self.options = options
+        self.opened_at = time.monotonic()
         self.closed = False
         #: Is raised once `closed` is true.
         self.closing = _core.Flag()

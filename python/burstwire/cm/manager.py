@@ -138,6 +138,9 @@ class Manager:
                     self._on_undelivered(route, code, messages.parse_header(data))
                 case ("early", id, route) if id in self._sessions:
                     self._feed(self._sessions[id], Input.RTU, route)
+                case ("moved", id, route) if id in self._sessions:
+                    _log.info("connection to %s: the peer has moved to %s", self._sessions[id].route, route)
+                    self._sessions[id].route = route
                 case ("lost", id, reason) if id in self._sessions:
                     _log.info("connection to %s: %s", self._sessions[id].route, reason)
                 case ("released", id, lost, unreported):

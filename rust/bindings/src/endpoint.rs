@@ -82,6 +82,7 @@ fn event_tuple(py: Python<'_>, event: Event) -> PyResult<Py<PyAny>> {
             ("undelivered", Route(to), errno, message).into_py_any(py)
         }
         Event::Early { id, from } => ("early", id, Route(from)).into_py_any(py),
+        Event::Moved { id, to } => ("moved", id, Route(to)).into_py_any(py),
         Event::Lost { id, reason } => ("lost", id, reason.to_string()).into_py_any(py),
         Event::Released { id, lost, unreported } => ("released", id, lost, unreported).into_py_any(py),
         Event::WantsLane { id } => ("wants_lane", id).into_py_any(py),

@@ -98,6 +98,11 @@ impl SimNetwork {
         self.network(py).map(|network| network.set_cut(source, destination, cut))
     }
 
+    /// As a NAT would: from now on `seen_by` knows the node at `port` only as `outside`.
+    fn rebind(&self, py: Python<'_>, port: u16, seen_by: u16, outside: u16) -> PyResult<()> {
+        self.network(py).map(|network| network.rebind(port, seen_by, outside))
+    }
+
     /// Cuts a group of ports off from all others, or undoes one such cut.
     fn set_partition(&self, py: Python<'_>, ports: BTreeSet<u16>, cut: bool) -> PyResult<()> {
         self.network(py).map(|network| network.set_partition(ports, cut))

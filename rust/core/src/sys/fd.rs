@@ -51,6 +51,15 @@ impl Drop for Fd {
     }
 }
 
+/// Sleeps until one of the descriptors is readable or has an error, and returns the `poll` events of each.
+pub fn poll<const N: usize>(descriptors: [RawFd; N], timeout_ns: u64) -> io::Result<[i16; N]> {
+    let mut entries = descriptors.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+    let timeout = timespec(timeout_ns);
+    // SAFETY: the kernel reads the timeout and writes to the `N` entries, which all outlive the call.
+    checked(unsafe { libc::ppoll(entries.as_mut_ptr(), N as _, &timeout, std::ptr::null()) })?;
+    Ok(entries.map(|entry| entry.revents))
+}
+
 /// Readable from a chosen moment on.
 pub struct Timer(Fd);
 

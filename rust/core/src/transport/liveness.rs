@@ -1,12 +1,13 @@
 //! Keepalives: when to ping a peer, and when its silence means that it is dead. No I/O and no clock.
 
 use crate::Error;
-use crate::sys::time::NEVER;
+use crate::sys::time::{MILLISECOND, NEVER};
 
-/// `peer_timeout` is cut into this many ticks. Silence is counted in ticks that ran, so a process that
+/// `peer_timeout` is cut into at least this many ticks. Silence is counted in ticks that ran, so a process that
 /// was itself stopped blames nobody.
 const TICKS: u64 = 32;
-const FATAL_TICKS: u64 = TICKS - 1;
+/// A ping comes within 9 ticks of the last packet. Firewalls and NATs forget a UDP flow after as little as 15 s.
+const LONGEST_TICK: u64 = 1500 * MILLISECOND;
 /// A peer that is heard from is still asked about its connections every so many ticks, in case it gave some up.
 const AUDIT_TICKS: u64 = 16;
 /// With more peers than this, pings start later.
@@ -41,18 +42,29 @@ pub struct Liveness {
     /// The ticks since the last packet, and since the last sign of life of any kind.
     unheard_ticks: u64,
     silent_ticks: u64,
+    /// The ticks in a row at which it was pinged for its silence.
+    pings: u64,
+}
+
+impl Liveness {
+    /// Whether several pings have each had a whole tick, and no answer.
+    pub fn ignores_pings(&self) -> bool {
+        self.pings > 3 && !self.heard
+    }
 }
 
 /// The timer that all of an endpoint's peers share.
 pub struct Keepalive {
     interval: u64,
+    fatal_ticks: u64,
     ticks: u64,
     pub next_tick: u64,
 }
 
 impl Keepalive {
     pub fn new(peer_timeout: u64) -> Self {
-        Self { interval: (peer_timeout / TICKS).max(2), ticks: 0, next_tick: NEVER }
+        let ticks = TICKS.max(peer_timeout.div_ceil(LONGEST_TICK));
+        Self { interval: (peer_timeout / ticks).max(2), fatal_ticks: ticks - 1, ticks: 0, next_tick: NEVER }
     }
 
     /// Starts the timer, if it is not running.
@@ -83,8 +95,9 @@ impl Keepalive {
         // The links' first answer may speak of traffic from long ago.
         let has_moved = peer.unheard_ticks > first_ping && has_moved() && peer.unheard_ticks > first_ping + 1;
         peer.silent_ticks = if heard || has_moved { 0 } else { peer.silent_ticks + 1 };
+        peer.pings = if peer.silent_ticks >= first_ping { peer.pings + 1 } else { 0 };
         match peer.unheard_ticks {
-            _ if peer.silent_ticks >= FATAL_TICKS => Verdict::Dead,
+            _ if peer.silent_ticks >= self.fatal_ticks => Verdict::Dead,
             _ if connections > 1 && (self.ticks + key).is_multiple_of(AUDIT_TICKS) => Verdict::Audit,
             0 => Verdict::Heard,
             unheard if unheard >= first_ping => Verdict::Ping,

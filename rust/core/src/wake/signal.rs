@@ -48,6 +48,10 @@ impl Signal {
         self.word.load(SeqCst) & !SLEEPER
     }
 
+    pub fn has_changed_since(&self, ticket: u32) -> bool {
+        self.count() != ticket & !SLEEPER
+    }
+
     pub fn arm(&self) -> u32 {
         self.word.fetch_or(SLEEPER, SeqCst) | SLEEPER
     }

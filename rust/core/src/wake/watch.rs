@@ -21,6 +21,13 @@ pub trait Poller: Send + Sync {
     /// From now until the matching `unpark`, a thread of the endpoint polls in the caller's place.
     fn park(&self);
     fn unpark(&self);
+    /// `Signal::sleep` for a caller whose signal depends on no other poller.
+    fn sleep(&self, signal: &Signal, ticket: u32, timeout_ns: u64) -> bool {
+        self.park();
+        let interrupted = signal.sleep(ticket, timeout_ns);
+        self.unpark();
+        interrupted
+    }
     /// How long a caller should poll before it parks.
     fn spin_time(&self) -> u64;
 }
@@ -236,6 +243,9 @@ impl<T: Watchable + ?Sized> Waitable for WatchSet<T> {
         drop(state);
         if is_due {
             self.sweep();
+        }
+        if let [poller] = &*self.pollers() {
+            return poller.sleep(&self.inbox.signal, ticket, longest);
         }
         let _parked = self.park();
         self.inbox.signal.sleep(ticket, longest)

@@ -61,7 +61,7 @@ impl Forger {
 
     fn packet(&mut self, input: &mut Input) -> Vec<u8> {
         let id = input.pick(&[EXPOSED, EXPOSED, EXPOSED, EARLY, BYSTANDER, 0]);
-        let mut packet = match input.byte() % 12 {
+        let mut packet = match input.byte() % 14 {
             0..=4 => self.data(input, id),
             5 | 6 => {
                 let mut packet = [0; wire::MIN_MTU];
@@ -72,6 +72,8 @@ impl Forger {
             8 => wire::pong(id, input.pick(&[24, 512, 1024, 1472, 0, u32::MAX])),
             9 => wire::reset(id, input.number(2)),
             10 => wire::control(input.bytes(8)),
+            11 => wire::path_challenge(id, input.number(0)),
+            12 => wire::path_response(id, input.number(0)),
             _ => {
                 let len = input.byte();
                 input.bytes(len.into()).to_vec()

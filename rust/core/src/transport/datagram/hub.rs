@@ -3,13 +3,18 @@
 //! The I/O thread sleeps on the devices and one timer. A caller that busy-polls takes a lease:
 //! the devices leave the thread's epoll set, and the timer becomes a dead man's switch that the caller keeps
 //! pushing ahead. When it fires, the thread takes over again and sends whatever was being held.
+//! A caller that sleeps alone keeps the lease, and watches the socket itself: see `watcher`.
+
+mod watcher;
 
 use std::io;
 
+use self::watcher::Watcher;
 use crate::sys::fair::FairMutex;
 use crate::sys::fd::{Epoll, Timer};
 use crate::sys::time::{Clock, MICROSECOND, NEVER};
 use crate::transport::datagram::engine::{Engine, Pace, Stream};
+use crate::wake::signal::Signal;
 use crate::wake::watch::Poller;
 use crate::{Error, Result};
 
@@ -37,6 +42,7 @@ struct State {
     parked: usize,
     /// The connection manager holds the lease, whoever else comes and goes.
     managed: bool,
+    watcher: Watcher,
 }
 
 struct Alarm {
@@ -70,40 +76,59 @@ impl State {
     }
 
     #[inline]
-    fn hold_lease(&mut self, short: bool, now: u64) {
+    fn take_lease(&mut self) {
         if !self.leased {
             self.watch_devices(false);
         }
+        self.watcher.dismiss();
+    }
+
+    #[inline]
+    fn hold_lease(&mut self, short: bool, now: u64) {
+        self.take_lease();
         if self.managed && !short {
             return;
         }
-        let until = now + if short || self.parked > 0 { SHORT_LEASE } else { LEASE };
+        let (until, latest) = if short || self.parked > 0 {
+            (now + SHORT_LEASE, 0)
+        } else {
+            (now + LEASE, self.watcher.lease_end)
+        };
         // The caller will probably be away for as long as it was last time.
         let away = now.saturating_sub(std::mem::replace(&mut self.last_renewal, now));
-        let good = now + RENEW_BEFORE + 2 * away..=until;
+        let good = now + RENEW_BEFORE + 2 * away..=until.max(latest);
         if let Some(alarm) = self.alarm.as_mut().filter(|alarm| !good.contains(&alarm.at)) {
             alarm.set(until);
         }
     }
 
-    /// Makes sure that the thread wakes for the engine's next timer. A lease ends soon enough by itself.
+    /// Makes sure that the thread wakes for the engine's next timer. A lease ends soon enough by itself,
+    /// unless it is a watcher's.
     fn keep_timers(&mut self, now: u64) {
-        if let Some(alarm) = self.alarm.as_mut().filter(|_| !self.leased) {
+        if let Some(alarm) = self.alarm.as_mut().filter(|_| !self.leased || self.watcher.is_watching) {
             alarm.set(alarm.at.min(self.engine.deadline(now)));
         }
     }
 
-    /// Leaves the devices to the thread.
+    /// Leaves the devices to the thread, or to the watcher if there is one.
     fn hand_over(&mut self, now: u64) {
         self.managed = false;
-        if self.leased {
+        if self.leased && !self.watcher.is_watching {
             self.watch_devices(true);
         }
         self.engine.end_burst();
         self.engine.queue_pairs.iter_mut().for_each(|queue_pair| queue_pair.device().arm());
         let next = if self.engine.poll(now) { now } else { self.engine.deadline(now) };
         if let Some(alarm) = &mut self.alarm {
-            alarm.set(next.min(if self.leased { now + LEASE } else { NEVER }));
+            let is_unwatched = self.leased && !self.watcher.is_watching;
+            alarm.set(next.min(if is_unwatched { now + LEASE } else { NEVER }));
+        }
+    }
+
+    fn park(&mut self, clock: &Clock) {
+        self.parked += 1;
+        if !self.managed {
+            self.end_lease(clock);
         }
     }
 
@@ -167,7 +192,7 @@ pub struct Hub {
 
 impl Hub {
     pub fn new(engine: Engine, clock: Clock, spin_time: u64) -> io::Result<Self> {
-        let mut alarm = None;
+        let (mut alarm, mut watcher) = (None, Watcher::default());
         if matches!(clock, Clock::Real) {
             let (epoll, timer) = (Epoll::new()?, Timer::new()?);
             engine
@@ -177,6 +202,7 @@ impl Hub {
                 .chain([timer.raw()])
                 .try_for_each(|fd| epoll.add(fd))?;
             alarm = Some(Alarm { descriptors: Some((epoll.into(), timer)), at: NEVER, is_final: false });
+            watcher = Watcher::new()?;
         }
         let state = FairMutex::new(State {
             engine,
@@ -186,6 +212,7 @@ impl Hub {
             last_renewal: 0,
             parked: 0,
             managed: false,
+            watcher,
         });
         Ok(Self { state, clock, spin_time })
     }
@@ -221,6 +248,7 @@ impl Hub {
     pub fn stop(&self) {
         let mut state = self.state.lock();
         state.engine.abort_all(self.clock.now());
+        state.watcher.dismiss_and_wait();
         std::mem::take(&mut state.engine.queue_pairs).iter_mut().for_each(|queue_pair| queue_pair.flush());
         state.engine.signal.notify();
         state.leased = true;
@@ -281,9 +309,7 @@ impl Hub {
     /// One round of polling by the connection manager, whose lease lasts until `stop_managing` or its timer.
     pub fn manage(&self) {
         let (mut state, now) = (self.state.lock_last(), self.clock.now());
-        if !state.leased {
-            state.watch_devices(false);
-        }
+        state.take_lease();
         state.managed = true;
         state.engine.release_held();
         if let Some(alarm) = &mut state.alarm
@@ -308,15 +334,15 @@ impl Poller for Hub {
     }
 
     fn park(&self) {
-        let mut state = self.state.lock();
-        state.parked += 1;
-        if !state.managed {
-            state.end_lease(&self.clock);
-        }
+        self.state.lock().park(&self.clock);
     }
 
     fn unpark(&self) {
         self.state.lock().parked -= 1;
+    }
+
+    fn sleep(&self, signal: &Signal, ticket: u32, timeout_ns: u64) -> bool {
+        self.watch_or_park(signal, ticket, timeout_ns)
     }
 
     fn spin_time(&self) -> u64 {

@@ -43,10 +43,7 @@ impl Link {
 
     /// Returns whether a signal of the operating system ended the sleep.
     pub fn sleep(&self, ticket: u32, timeout_ns: u64) -> bool {
-        self.hub.park();
-        let interrupted = self.signal.sleep(ticket, timeout_ns);
-        self.hub.unpark();
-        interrupted
+        self.hub.sleep(&self.signal, ticket, timeout_ns)
     }
 
     /// `None` once the engine has forgotten the connection.

@@ -22,6 +22,8 @@ const ACK: u8 = 3;
 const PING: u8 = 4;
 const PONG: u8 = 5;
 const RESET: u8 = 6;
+const PATH_CHALLENGE: u8 = 7;
+const PATH_RESPONSE: u8 = 8;
 const KIND: u8 = 0x0f;
 const HAS_ACK: u8 = 0x10;
 const ACK_NOW: u8 = 0x20;
@@ -108,6 +110,9 @@ pub enum Body<'a> {
     Pong {
         size: u32,
     },
+    /// Asks for a `PathResponse` with the same random number, to prove that the peer receives at an address.
+    PathChallenge(u64),
+    PathResponse(u64),
     /// The endpoint with this id does not know the connection.
     Reset {
         endpoint: u64,
@@ -140,6 +145,8 @@ impl<'a> Packet<'a> {
             PING => Body::Ping { reply_to: long(input)? },
             PONG => Body::Pong { size: word(input)? },
             RESET => Body::Reset { endpoint: long(input)? },
+            PATH_CHALLENGE => Body::PathChallenge(long(input)?),
+            PATH_RESPONSE => Body::PathResponse(long(input)?),
             _ => return None,
         };
         Some(Self { id, body })
@@ -219,6 +226,14 @@ pub fn control(message: &[u8]) -> Vec<u8> {
 
 pub fn ping(id: u64, reply_to: u64) -> Vec<u8> {
     simple(PING, id, &reply_to.to_le_bytes())
+}
+
+pub fn path_challenge(id: u64, number: u64) -> Vec<u8> {
+    simple(PATH_CHALLENGE, id, &number.to_le_bytes())
+}
+
+pub fn path_response(id: u64, number: u64) -> Vec<u8> {
+    simple(PATH_RESPONSE, id, &number.to_le_bytes())
 }
 
 pub fn pong(id: u64, size: u32) -> Vec<u8> {

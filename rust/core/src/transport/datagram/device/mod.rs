@@ -36,6 +36,18 @@ pub struct IbAddress {
     pub needs_grh: bool,
 }
 
+impl Address {
+    #[inline]
+    pub fn host(&self) -> Option<IpAddr> {
+        self.socket().map(|(host, _)| host)
+    }
+
+    #[inline]
+    pub fn socket(&self) -> Option<(IpAddr, u16)> {
+        if let Self::Ip { remote, .. } = self { Some((remote.ip(), remote.port())) } else { None }
+    }
+}
+
 impl std::fmt::Display for Address {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match *self {
@@ -135,6 +147,15 @@ pub trait Device: Send {
         false
     }
 
+    /// How much of `send_capacity` is taken. It may cost a system call.
+    fn unsent_bytes(&self) -> usize {
+        0
+    }
+    /// The most that the system holds of datagrams that have not left, for all destinations together.
+    fn send_capacity(&self) -> usize {
+        usize::MAX
+    }
+
     fn poll_send(&mut self) -> Option<Completion>;
     /// Adds a bounded batch of arrivals. News from the network comes after all that arrived before it.
     fn poll_recv(&mut self, arrivals: &mut Vec<Received>, faults: &mut Vec<Fault>);
@@ -150,6 +171,10 @@ pub trait Device: Send {
     fn descriptor(&self) -> Option<RawFd>;
     /// Comes before a sleep on the descriptor, and is followed by one more poll.
     fn arm(&mut self) {}
+    /// Whether an arrival can leave the descriptor unreadable, unless `arm` comes before every sleep.
+    fn needs_arming(&self) -> bool {
+        false
+    }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
         Vec::new()

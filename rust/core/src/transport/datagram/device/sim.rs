@@ -74,6 +74,9 @@ struct State {
     /// Hosts are told apart by port alone.
     nodes: BTreeMap<u16, Node>,
     cuts: BTreeSet<(u16, u16)>,
+    /// The port by which one node now sees another, as `(node, seen by)`, and the node behind each such port.
+    mappings: BTreeMap<(u16, u16), u16>,
+    mapped: BTreeMap<u16, u16>,
     /// Each is a group of ports that is cut off from all others.
     partitions: Vec<BTreeSet<u16>>,
     /// In virtual time, the nodes whose next arrival has moved forward. It stands in for their timers.
@@ -95,6 +98,8 @@ impl Network {
             conditions,
             nodes: BTreeMap::new(),
             cuts: BTreeSet::new(),
+            mappings: BTreeMap::new(),
+            mapped: BTreeMap::new(),
             partitions: Vec::new(),
             woken: BTreeSet::new(),
             serial: 0,
@@ -120,6 +125,14 @@ impl Network {
         } else {
             cuts.remove(&(from, to));
         }
+    }
+
+    /// As a NAT that has lost its table: from now on `seen_by` gets the datagrams of `port` from `outside`, which no
+    /// node may have. What it sends to any other port of that node vanishes.
+    pub fn rebind(&self, port: u16, seen_by: u16, outside: u16) {
+        let mut state = lock(&self.state);
+        state.mappings.insert((port, seen_by), outside);
+        state.mapped.insert(outside, port);
     }
 
     /// Cuts a group of ports off from all others, present and future, or undoes one such cut.
@@ -176,7 +189,10 @@ impl State {
     fn carry(&mut self, from: u16, to: u16, datagram: &[u8], now: u64) {
         let Conditions { loss, duplicate, reorder, corrupt, delay_ns, mtu } = self.conditions;
         self.stats.sent += 1;
-        if datagram.len() > mtu || self.is_cut(from, to) {
+        let (dialled, to) = (to, self.mapped.get(&to).copied().unwrap_or(to));
+        let is_forgotten = self.mappings.get(&(to, from)).is_some_and(|&outside| outside != dialled);
+        let source = self.mappings.get(&(from, to)).copied().unwrap_or(from);
+        if datagram.len() > mtu || self.is_cut(from, to) || is_forgotten {
             self.stats.dropped += 1;
             return;
         }
@@ -191,13 +207,13 @@ impl State {
             }
             let mut bytes = datagram.to_vec();
             if !self.nodes.contains_key(&to) {
-                self.deliver(from, at + delay_ns, to, Arrival::Refused(bytes));
+                self.deliver(from, at + delay_ns, dialled, Arrival::Refused(bytes));
                 continue;
             }
             if self.random.f64() < corrupt {
                 bytes[self.random.usize(..datagram.len())] ^= self.random.u8(1..);
             }
-            self.deliver(to, at, from, Arrival::Datagram(bytes));
+            self.deliver(to, at, source, Arrival::Datagram(bytes));
         }
     }
 

@@ -1,5 +1,6 @@
 //! Packets and faults coming in from the devices.
 
+use super::migration::other_route;
 use super::{Engine, Event};
 use crate::Error;
 use crate::sys::time::MILLISECOND;
@@ -52,6 +53,7 @@ impl Engine {
             any |= !arrivals.is_empty() || !faults.is_empty();
             for arrival in arrivals.drain(..) {
                 self.senders.advance(arrival.len, self.queue_pairs[queue_pair].limits.receive_capacity, now);
+                self.unanswered.on_heard(&arrival.from);
                 for datagram in arrival.datagrams() {
                     self.stats.packets_received += 1;
                     if checksum && !wire::is_intact(datagram) {
@@ -86,7 +88,7 @@ impl Engine {
             Body::Data { data, ack, payload } => {
                 if data.ack_now {
                     // Each connection of release 0.1.0 is a flow of its own, and takes a whole budget.
-                    let shared = peer.as_mut().filter(|peer| peer.is_one_flow);
+                    let shared = peer.as_mut().filter(|peer| peer.has_paths);
                     self.senders
                         .note(shared.map_or(&mut entry.sending_epoch, |peer| &mut peer.sending_epoch));
                 }
@@ -94,7 +96,7 @@ impl Engine {
                 ack
             }
             Body::Ack(ack) => Some(ack),
-            Body::Ping { .. } | Body::Pong { .. } | Body::Reset { .. } => None,
+            _ => None,
         };
         if let Some(ack) = ack {
             let ack = Ack::parse(ack).ok_or(Malformed)?;
@@ -105,11 +107,18 @@ impl Engine {
             }
         }
         let remote_id = entry.remote_id;
+        if let Some(route) = other_route(&entry.route, from) {
+            self.on_stray(id, route, now);
+        }
         if early {
             self.report(Event::Early { id, from: *from });
         }
         match body {
-            Body::Ping { .. } => self.send_packet(*from, wire::pong(remote_id, datagram.len() as u32), 0, 0),
+            Body::Ping { .. } => self.send_packet(*from, wire::pong(remote_id, datagram.len() as u32), 0, id),
+            Body::PathChallenge(number) => {
+                self.send_packet(*from, wire::path_response(remote_id, number), 0, id)
+            }
+            Body::PathResponse(number) => self.on_path_response(id, number, now),
             Body::Pong { size } => self.on_pong(id, size as usize, now),
             Body::Reset { endpoint } => self.on_reset(id, endpoint),
             _ => {}
@@ -142,7 +151,10 @@ impl Engine {
                     }
                     // Our own id in the quote shows that the report comes from the path, and not from a stranger.
                     Some(Packet { id, body: Body::Ping { reply_to } })
-                        if self.entries.get(&reply_to).is_some_and(|entry| entry.remote_id == id) =>
+                        if self.entries.get(&reply_to).is_some_and(|entry| {
+                            // A report from an address that the peer has left is no news of the peer.
+                            entry.remote_id == id && entry.route.socket() == to.socket()
+                        }) =>
                     {
                         self.on_undelivered(reply_to, errno, true);
                     }

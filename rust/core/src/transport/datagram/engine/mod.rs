@@ -3,9 +3,11 @@
 mod entries;
 mod entry;
 mod input;
+mod migration;
 mod output;
 mod peers;
 mod turns;
+mod unanswered;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashSet, VecDeque};
@@ -20,10 +22,11 @@ pub(crate) use self::output::Pace;
 use self::output::{Holding, Outgoing};
 pub use self::peers::PeerPath;
 use self::peers::Peers;
+use self::unanswered::Unanswered;
 use crate::Error;
 use crate::counters::counters;
 use crate::sys::reserve;
-use crate::sys::time::{MICROSECOND, NEVER, SECOND};
+use crate::sys::time::{MICROSECOND, MILLISECOND, NEVER, SECOND};
 use crate::transport::datagram::completion::QueuePair;
 use crate::transport::datagram::device::{Address, Received};
 use crate::transport::datagram::reliable::ChannelStats;
@@ -36,6 +39,8 @@ use crate::wake::signal::Signal;
 const MAX_EVENTS: usize = 16384;
 /// How soon a device that was full is tried again.
 const DEVICE_RETRY: u64 = 100 * MICROSECOND;
+/// How long an idle connection may keep its queues at full size.
+const SHRINK_AFTER: u64 = 2 * MILLISECOND;
 /// Blocks that go unused for this long are given back to the system.
 const TRIM_EVERY: u64 = SECOND;
 
@@ -48,10 +53,13 @@ counters! {
         unknown_connection,
         /// Control packets that found a queue full.
         control_dropped,
+        /// Handshake messages and pings to silent hosts that were dropped to keep the socket's buffer free.
+        withheld,
         /// Sends that failed here, and ICMP errors.
         undelivered,
         connections_lost,
         mtu_lowered,
+        peers_moved,
         /// In messages of connections that ended before the peer had confirmed them.
         unconfirmed_bytes,
     }
@@ -75,6 +83,11 @@ pub enum Event {
         id: u64,
         from: Address,
     },
+    /// The peer has proved a new address, and the connection has followed it.
+    Moved {
+        id: u64,
+        to: Address,
+    },
     Lost {
         id: u64,
         reason: Error,
@@ -97,6 +110,7 @@ pub enum Event {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Entry(u64),
+    Migration(u64),
     Mtu(u64),
     Pace(u64),
 }
@@ -117,6 +131,7 @@ pub(crate) struct Engine {
     starved: Vec<u64>,
     holding: Holding,
     outbox: VecDeque<Outgoing>,
+    unanswered: Unanswered,
     senders: Senders,
     arrivals: Vec<Received>,
     events: Vec<Event>,
@@ -147,6 +162,7 @@ impl Engine {
             starved: Vec::new(),
             holding: Holding::default(),
             outbox: VecDeque::new(),
+            unanswered: Unanswered::default(),
             senders: Senders::default(),
             arrivals: Vec::new(),
             events: Vec::new(),
@@ -172,12 +188,14 @@ impl Engine {
             self.timers.pop();
             match timer {
                 Timer::Entry(id) => self.entry_timer(id, at, now),
+                Timer::Migration(peer) => self.migration_timer(peer, at, now),
                 Timer::Mtu(peer) => self.mtu_timer(peer, at, now),
                 Timer::Pace(peer) => self.pace_timer(peer, at, now),
             }
         }
         if now >= self.keepalive.next_tick {
             self.keepalive_tick(now);
+            self.unanswered.expire(now);
             reserve::replenish();
         }
         if now >= self.trim_at {
@@ -196,6 +214,27 @@ impl Engine {
             self.fail_stalled(id, now);
         }
         self.touch(id);
+    }
+
+    /// Puts off the connections' timers before `horizon` that would find nothing to do, so that `deadline` is exact.
+    pub fn drop_stale_timers(&mut self, horizon: u64) {
+        while let Some(&Reverse((at, Timer::Entry(id)))) =
+            self.timers.peek().filter(|next| next.0.0 < horizon)
+        {
+            let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.timer_at == at) else {
+                self.timers.pop();
+                continue;
+            };
+            let Some(peer) = entry.peer.and_then(|key| self.peers.get(key)) else { return };
+            // With nothing to wait for, the timer still has queues to shrink.
+            let due = entry.channel.deadline(&peer.path).min(horizon + SHRINK_AFTER);
+            if due <= at {
+                return;
+            }
+            entry.timer_at = due;
+            self.timers.pop();
+            self.timers.push(Reverse((due, Timer::Entry(id))));
+        }
     }
 
     /// When `poll` must next be called, if nothing arrives before.

@@ -133,12 +133,22 @@ impl Engine {
             }
         }
         while let Some(Outgoing { to, packet, padded_len, owner }) = self.outbox.front() {
+            let peer = self.entries.get(owner).and_then(|entry| self.peers.get(entry.peer?));
+            let is_to_live_peer = peer.is_some_and(|peer| !peer.liveness.ignores_pings());
             match queue_pair_for(&mut self.queue_pairs, to)
                 .filter(|queue_pair| *padded_len <= queue_pair.limits.max_train)
             {
                 Some(queue_pair) => {
+                    if !is_to_live_peer && !self.unanswered.admits(to, queue_pair.device(), now) {
+                        self.stats.withheld += 1;
+                        self.outbox.pop_front();
+                        continue;
+                    }
                     if !send_single(queue_pair, *to, packet, *padded_len, *owner) {
                         break;
+                    }
+                    if !is_to_live_peer {
+                        self.unanswered.on_sent(to, *padded_len, now);
                     }
                     self.stats.packets_sent += 1;
                 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::sync::Arc;
 
+use super::migration::Migration;
 use super::turns::Line;
 use super::{Engine, Timer};
 use crate::Error;
@@ -17,6 +18,7 @@ use crate::transport::liveness::{Liveness, Monitored, Verdict};
 
 /// The most connections of one peer that an audit asks about.
 const AUDIT_MEMBERS: usize = 16;
+const ELDER_PINGS: u32 = 4;
 
 /// Where an established connection's packets go.
 pub struct PeerPath {
@@ -29,13 +31,17 @@ pub struct PeerPath {
 }
 
 pub(super) struct Peer {
-    route: Address,
+    pub route: Address,
+    pub migration: Migration,
     endpoint: u64,
     pub members: BTreeSet<u64>,
     pub path: Path,
     pub line: Line,
-    /// Whether its connections share one budget too.
-    pub is_one_flow: bool,
+    /// Whether it has `FEATURE_PATHS`.
+    pub has_paths: bool,
+    /// A member that has been there for long, and for how many more ticks it is to be pinged. A connection that
+    /// came later may have come from a new address, and the peer must learn that the older ones have moved too.
+    elder: (u64, u32),
     pub sending_epoch: u64,
     last_pinged: u64,
     pub liveness: Liveness,
@@ -43,6 +49,20 @@ pub(super) struct Peer {
     pub mtu: PathMtu,
     mtu_wanted: bool,
     mtu_timer_at: u64,
+}
+
+impl Peer {
+    /// For an error, if the peer seems to have moved.
+    fn stray(&self) -> Option<String> {
+        let why = if self.has_paths { "which it did not prove" } else { "and its release cannot prove that" };
+        self.migration.stray.map(|stray| format!("its address has changed to {stray}, {why}"))
+    }
+
+    /// Whether a closed port may only be one that a NAT has forgotten, so that the peer gets time to speak up.
+    fn may_have_moved(&self) -> bool {
+        let is_remote = self.route.host().is_some_and(|host| !host.is_loopback());
+        self.migration.is_under_way() || (self.has_paths && is_remote && !self.liveness.ignores_pings())
+    }
 }
 
 #[derive(Default)]
@@ -56,6 +76,20 @@ impl Peers {
     #[inline]
     pub fn get(&mut self, key: u64) -> Option<&mut Peer> {
         self.by_key.get_mut(&key).map(Box::as_mut)
+    }
+
+    /// Returns the peer and its old route. If newer connections have already come from `route`, they stay apart.
+    pub fn set_route(&mut self, key: u64, route: Address) -> Option<(&mut Peer, Address)> {
+        self.forget_name(key);
+        let peer = self.by_key.get_mut(&key)?;
+        self.keys.entry((route, peer.endpoint)).or_insert(key);
+        let old = std::mem::replace(&mut peer.route, route);
+        Some((peer, old))
+    }
+
+    fn forget_name(&mut self, key: u64) {
+        let name = self.by_key.get(&key).map(|peer| (peer.route, peer.endpoint));
+        name.filter(|name| self.keys.get(name) == Some(&key)).map(|name| self.keys.remove(&name));
     }
 
     pub fn count(&self) -> usize {
@@ -81,7 +115,9 @@ impl Engine {
                 members: BTreeSet::new(),
                 path: Path::default(),
                 line: Line::default(),
-                is_one_flow: path.features & wire::FEATURE_PATHS != 0,
+                migration: Migration::default(),
+                elder: (id, 0),
+                has_paths: path.features & wire::FEATURE_PATHS != 0,
                 sending_epoch: 0,
                 last_pinged: 0,
                 liveness: Liveness::default(),
@@ -92,6 +128,9 @@ impl Engine {
             })
         });
         peer.members.insert(id);
+        if peer.elder.0 != id && peer.has_paths && entry.has_streams() {
+            peer.elder.1 = ELDER_PINGS;
+        }
         (peer.liveness.heard, entry.peer) = (true, Some(key));
         self.keepalive.start(now);
         if entry.has_streams() && !std::mem::replace(&mut peer.mtu_wanted, true) {
@@ -107,9 +146,11 @@ impl Engine {
         };
         entry.channel.sender.leave(&mut peer.path);
         peer.members.remove(&id);
+        if peer.elder.0 == id {
+            peer.elder.0 = peer.members.first().copied().unwrap_or(0);
+        }
         if peer.members.is_empty() {
-            let name = (peer.route, peer.endpoint);
-            self.peers.keys.remove(&name);
+            self.peers.forget_name(key);
             self.peers.by_key.remove(&key);
         } else if !peer.line.ids.is_empty() {
             // It may have left room, or the head of the line, to another.
@@ -155,17 +196,23 @@ impl Engine {
 
     pub(super) fn silence(&mut self, id: u64, what: &str) -> Error {
         let seconds = self.peer_timeout as f64 / 1e9;
-        let errno = self.peer_of(id).and_then(|(_, peer)| peer.last_errno);
-        let detail =
-            errno.map(|errno| format!("; the last send failed: {}", io::Error::from_raw_os_error(errno)));
+        let detail = self.peer_of(id).and_then(|(_, peer)| {
+            let error = peer.last_errno.map(io::Error::from_raw_os_error);
+            let stray = peer.stray().map(|text| format!("; {text}"));
+            stray.or(error.map(|error| format!("; the last send failed: {error}")))
+        });
         Error::lost(format!("the peer {what} for {seconds} s (peer_timeout){}", detail.unwrap_or_default()))
     }
 
     pub(super) fn keepalive_tick(&mut self, now: u64) {
         let count = self.peers.count();
         self.keepalive.tick(count, now);
-        let (mut quiet, mut dead) = (Vec::new(), Vec::new());
+        let (mut quiet, mut dead, mut elders) = (Vec::new(), Vec::new(), Vec::new());
         for (&key, peer) in &mut self.peers.by_key {
+            if let Some(left) = peer.elder.1.checked_sub(1) {
+                peer.elder.1 = left;
+                elders.push(peer.elder.0);
+            }
             let links = peer.members.iter().filter_map(|id| self.entries.get(id)?.monitored.as_ref());
             // Every link is asked, so that none speaks of the same traffic at the next tick.
             let has_moved = || links.filter(|link| link.peer_has_moved()).count() > 0;
@@ -179,6 +226,7 @@ impl Engine {
                 Verdict::Quiet => {}
             }
         }
+        elders.into_iter().for_each(|id| self.ping(id, 0));
         quiet.into_iter().for_each(|key| self.ping_peer(key, 0));
         for (key, id) in dead {
             let reason = self.silence(id, "has been silent");
@@ -245,8 +293,9 @@ impl Engine {
     /// A packet of this connection failed. Only a report that is `proved` to be about it can end it.
     pub(super) fn on_undelivered(&mut self, id: u64, errno: i32, proved: bool) {
         let Some((key, peer)) = self.peer_of(id) else { return };
-        if errno == libc::ECONNREFUSED && proved {
-            self.fail_peer(key, &Error::lost("the peer is gone: nothing has its port any more"));
+        if errno == libc::ECONNREFUSED && proved && !peer.may_have_moved() {
+            let reason = peer.stray().unwrap_or("the peer is gone: nothing has its port any more".into());
+            self.fail_peer(key, &Error::lost(reason));
         } else if errno != libc::EMSGSIZE || !proved {
             peer.last_errno = Some(errno);
         }

@@ -3,6 +3,7 @@
 //! The thread runs only when the real one would wake: when its timer is due, or when a datagram has come and no
 //! caller holds the lease. So a lease that is never handed back, or a timer that is not set, leaves bytes behind.
 
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +16,9 @@ use crate::sys::time::{MILLISECOND, SECOND};
 use crate::transport::datagram::completion::{QueuePair, QueueSizes};
 use crate::transport::datagram::device::Device;
 use crate::transport::datagram::device::sim::{Conditions, Network};
+use crate::transport::datagram::device::udp::Udp;
 use crate::transport::datagram::engine::PeerPath;
+use crate::transport::datagram::wire;
 
 const ID: u64 = 7;
 const WINDOW: u64 = 1 << 30;
@@ -27,13 +30,24 @@ enum Call {
     Drive,
     Park,
     Unpark,
+    Watch,
+    Wake,
     Manage,
     StopManaging,
 }
 
 fn calls() -> impl Strategy<Value = Call> {
     let len = prop::sample::select(vec![0, 64, 2000, 20_000, 60_000]);
-    let others = vec![Call::Read, Call::Drive, Call::Park, Call::Unpark, Call::Manage, Call::StopManaging];
+    let others = vec![
+        Call::Read,
+        Call::Drive,
+        Call::Park,
+        Call::Unpark,
+        Call::Watch,
+        Call::Wake,
+        Call::Manage,
+        Call::StopManaging,
+    ];
     prop_oneof![1 => (len, 1..4usize).prop_map(|(len, count)| Call::Write { len, count }), 2 => prop::sample::select(others)]
 }
 
@@ -71,10 +85,14 @@ impl World {
         Self { time, network, hubs }
     }
 
-    /// When the thread of one hub next wakes.
+    /// When the thread of one hub, or its watcher, next wakes.
     fn wakes_at(&self, side: usize) -> u64 {
         let state = self.hubs[side].state.lock();
-        let arrival = if state.leased { NEVER } else { self.network.next_arrival(side as u16 + 1) };
+        let arrival = if state.leased && !state.watcher.is_watching {
+            NEVER
+        } else {
+            self.network.next_arrival(side as u16 + 1)
+        };
         state.alarm.as_ref().unwrap().at.min(arrival)
     }
 
@@ -84,6 +102,9 @@ impl World {
             (0..2).map(|side| (self.wakes_at(side), side)).min().filter(|&(at, _)| at <= end)
         {
             self.time.fetch_max(at, Relaxed);
+            if self.network.next_arrival(side as u16 + 1) <= at {
+                self.call(side, Call::Wake);
+            }
             while self.hubs[side].round() == Some(true) {}
             self.check(side);
         }
@@ -103,6 +124,11 @@ impl World {
             }
             Call::Drive => hub.drive(),
             Call::Park => hub.park(),
+            Call::Watch if hub.state.lock().is_alone() => hub.state.lock().begin_watch(hub.clock.now()),
+            Call::Wake | Call::Unpark if hub.state.lock().watcher.is_watching => {
+                hub.state.lock().end_watch(hub.clock.now())
+            }
+            Call::Watch | Call::Wake => {}
             Call::Unpark if hub.state.lock().parked == 0 => {}
             Call::Unpark => hub.unpark(),
             Call::Manage => hub.manage(),
@@ -116,9 +142,9 @@ impl World {
         let (mut state, now) = (self.hubs[side].state.lock(), self.time.load(Relaxed));
         let at = state.alarm.as_ref().unwrap().at;
         let is_held = state.engine.entry(ID).unwrap().held;
-        let latest = match (state.leased, state.managed) {
+        let latest = match (state.leased && !state.watcher.is_watching, state.managed) {
             (true, true) => now + MANAGER_LEASE,
-            (true, false) => now + LEASE,
+            (true, false) => (now + LEASE).max(state.watcher.lease_end),
             (false, _) if is_held => panic!("messages are held, and no lease will end to send them"),
             (false, _) => state.engine.deadline(now).max(now),
         };
@@ -146,6 +172,7 @@ proptest! {
             world.call(side, call);
             world.run(pause * MICROSECOND);
         }
+        (0..2).for_each(|side| world.call(side, Call::Wake));
         world.run(2 * SECOND);
         for side in 0..2 {
             let (written, confirmed) = world.positions(side);
@@ -181,4 +208,59 @@ fn the_managers_lease_outlasts_a_caller_and_always_has_an_end() {
     drop(state);
     hub.stop_managing();
     assert!(!hub.state.lock().leased);
+}
+
+/// A hub on a real socket, with no I/O thread: only a sleeping caller can take its datagrams.
+fn hub_without_thread() -> (Hub, SocketAddr) {
+    let device = Udp::bind((Ipv4Addr::LOCALHOST, 0).into(), 1 << 16).unwrap();
+    let address = device.local_address().socket().unwrap().into();
+    let queue_pair = QueuePair::new(Box::new(device), QueueSizes { qp_size: 8, tx_burst: 2, max_inline: 0 });
+    (Hub::new(Engine::new(1, vec![queue_pair.unwrap()], SECOND), Clock::Real, 0).unwrap(), address)
+}
+
+/// Runs `action` while another thread is the watcher, and waits for that thread's sleep to end.
+fn while_watched(hub: &Hub, action: impl FnOnce(&Signal)) {
+    let (signal, began) = (hub.inspect(|engine, _| engine.signal.clone()), hub.clock.now());
+    std::thread::scope(|scope| {
+        scope.spawn(|| hub.sleep(&signal, signal.arm(), 20 * SECOND));
+        while !hub.state.lock().watcher.is_watching {
+            std::thread::yield_now();
+        }
+        action(&signal);
+    });
+    assert!(hub.clock.now() - began < 20 * SECOND, "the sleeper was not woken");
+    assert_eq!(hub.state.lock().parked, 0);
+}
+
+#[test]
+fn a_sleeping_caller_takes_a_datagram_with_no_help_from_the_thread() {
+    let (hub, address) = hub_without_thread();
+    let mut packet = wire::control(b"hello");
+    wire::seal(&mut packet);
+    while_watched(&hub, |_| {
+        UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().send_to(&packet, address).unwrap();
+    });
+    assert_eq!(hub.inspect(|engine, _| engine.take_events().len()), 1);
+}
+
+#[test]
+fn its_signal_wakes_a_watcher_before_and_after_it_is_dismissed() {
+    let (hub, _) = hub_without_thread();
+    while_watched(&hub, Signal::notify);
+    while_watched(&hub, |signal| {
+        hub.drive();
+        assert!(!hub.state.lock().watcher.is_watching);
+        signal.notify();
+    });
+}
+
+#[test]
+fn the_port_is_free_as_soon_as_a_watched_hub_has_stopped() {
+    for _ in 0..100 {
+        let (hub, address) = hub_without_thread();
+        while_watched(&hub, |_| {
+            hub.stop();
+            UdpSocket::bind(address).unwrap();
+        });
+    }
 }

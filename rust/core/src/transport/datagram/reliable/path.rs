@@ -2,6 +2,7 @@
 //! congestion window, the receiver's budget, and the right to probe.
 
 use super::congestion::Congestion;
+use super::rate_limit::RateLimit;
 use super::rtt::Rtt;
 use crate::sys::time::MILLISECOND;
 
@@ -57,6 +58,14 @@ impl Path {
 
     pub fn may_send(&self, now: u64) -> bool {
         self.has_room() && now >= self.congestion.next_send
+    }
+
+    /// The peer has a new address. What was lost on the way to the old one says nothing of the rate.
+    pub fn on_moved(&mut self, is_same_host: bool) {
+        if !is_same_host {
+            (self.rtt, self.congestion) = (Rtt::default(), Congestion::new());
+        }
+        self.congestion.limit = RateLimit::default();
     }
 
     pub(super) fn has_express_room(&self) -> bool {

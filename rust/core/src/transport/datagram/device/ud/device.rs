@@ -383,6 +383,10 @@ impl Device for Ud {
         self.look();
     }
 
+    fn needs_arming(&self) -> bool {
+        true
+    }
+
     fn counters(&self) -> Vec<(&'static str, u64)> {
         let mut all = vec![
             ("address_handles", self.handles.count() as u64),

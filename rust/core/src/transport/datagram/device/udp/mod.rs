@@ -4,10 +4,10 @@
 mod message;
 mod socket;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::mem::MaybeUninit;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
 use self::message::Envelope;
@@ -23,6 +23,21 @@ const BATCH: usize = 32;
 const LONG_TRAIN: usize = 16 << 10;
 /// A batch of arrivals stops growing at about this size, for the same reason.
 const BATCH_BYTES: usize = 256 << 10;
+/// All that Linux makes of ICMP and ICMPv6 errors.
+const ICMP_ERRORS: [i32; 10] = [
+    libc::EACCES,
+    libc::ECONNREFUSED,
+    libc::EHOSTDOWN,
+    libc::EHOSTUNREACH,
+    libc::EMSGSIZE,
+    libc::ENETUNREACH,
+    libc::ENONET,
+    libc::ENOPROTOOPT,
+    libc::EOPNOTSUPP,
+    libc::EPROTO,
+];
+/// With more hosts than this that take no trains, the device forgets them and finds out again.
+const MAX_WITHOUT_GSO: usize = 4096;
 
 #[derive(Clone, Copy)]
 struct Queued {
@@ -36,8 +51,10 @@ pub struct Udp {
     queue: VecDeque<Queued>,
     /// The failure of an earlier piece of the request at the front.
     error: Option<i32>,
-    /// A train was refused. If its pieces go, it was segmentation that the kernel objected to.
-    gso_refused: bool,
+    /// A train to this host was refused. If its pieces go, it was segmentation that the kernel objected to.
+    gso_refused: Option<IpAddr>,
+    /// The hosts whose route takes no trains, such as one through IPsec.
+    without_gso: HashSet<IpAddr>,
     completions: VecDeque<Completion>,
     posted: Vec<Fragment>,
     envelopes: Box<[Envelope]>,
@@ -51,13 +68,18 @@ impl Udp {
             socket: socket::bind(address, socket_buffer)?,
             queue: VecDeque::new(),
             error: None,
-            gso_refused: false,
+            gso_refused: None,
+            without_gso: HashSet::new(),
             completions: VecDeque::new(),
             posted: Vec::new(),
             envelopes: (0..BATCH).map(|_| Envelope::new()).collect(),
             receive_batch: 1,
             may_have_errors: false,
         })
+    }
+
+    fn has_gso(&self, to: &Address) -> bool {
+        self.socket.gso && !to.host().is_some_and(|host| self.without_gso.contains(&host))
     }
 
     fn pieces(whole: Transmit, completes: Option<Request>) -> impl DoubleEndedIterator<Item = Queued> {
@@ -122,10 +144,10 @@ impl Udp {
             {
                 self.queue.pop_front();
                 Self::pieces(train, completes).rev().for_each(|piece| self.queue.push_front(piece));
-                self.gso_refused = true;
+                self.gso_refused = train.to.host();
             }
             _ => {
-                self.gso_refused = false;
+                self.gso_refused = None;
                 self.finish_front(Some(errno));
             }
         }
@@ -184,7 +206,9 @@ impl Device for Udp {
 
     fn post_send(&mut self, request: Request, transmit: Option<Transmit>) -> io::Result<()> {
         match transmit {
-            Some(train) if !self.socket.gso => self.queue.extend(Self::pieces(train, Some(request))),
+            Some(train) if train.data.len > train.segment && !self.has_gso(&train.to) => {
+                self.queue.extend(Self::pieces(train, Some(request)))
+            }
             _ => self.queue.push_back(Queued { transmit, completes: Some(request) }),
         }
         if transmit.is_some_and(|train| train.data.len >= LONG_TRAIN) {
@@ -202,18 +226,17 @@ impl Device for Udp {
         while !self.queue.is_empty() {
             match self.send_batch().map_err(|error| error.raw_os_error().unwrap_or(libc::EIO)) {
                 Ok(sent) => {
-                    self.socket.gso &= !std::mem::take(&mut self.gso_refused);
+                    if let Some(host) = self.gso_refused.take() {
+                        if self.without_gso.len() >= MAX_WITHOUT_GSO {
+                            self.without_gso.clear();
+                        }
+                        self.without_gso.insert(host);
+                    }
                     (0..sent).for_each(|_| self.finish_front(None));
                 }
                 Err(libc::EAGAIN) => return,
                 // The kernel fails a send with the ICMP error of an earlier one, to whatever address.
-                Err(
-                    libc::ECONNREFUSED
-                    | libc::EHOSTUNREACH
-                    | libc::ENETUNREACH
-                    | libc::EMSGSIZE
-                    | libc::EACCES,
-                ) if tries < 3 => {
+                Err(errno) if tries < 3 && ICMP_ERRORS.contains(&errno) => {
                     tries += 1;
                     continue;
                 }
@@ -225,6 +248,18 @@ impl Device for Udp {
 
     fn backlogged(&self) -> bool {
         !self.queue.is_empty() || self.completions.iter().any(|completion| completion.error.is_some())
+    }
+
+    fn unsent_bytes(&self) -> usize {
+        self.socket.unsent_bytes()
+    }
+
+    fn send_capacity(&self) -> usize {
+        self.socket.send_buffer
+    }
+
+    fn renew_route(&mut self, to: &Address) {
+        to.host().map(|host| self.without_gso.remove(&host));
     }
 
     fn poll_send(&mut self) -> Option<Completion> {
@@ -294,6 +329,7 @@ impl Device for Udp {
         vec![
             ("socket_buffer", self.socket.receive_buffer as u64 / 2),
             ("udp_segment", self.socket.gso.into()),
+            ("hosts_without_gso", self.without_gso.len() as u64),
             ("udp_gro", self.socket.gro.into()),
         ]
     }

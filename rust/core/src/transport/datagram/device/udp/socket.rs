@@ -12,10 +12,21 @@ use crate::sys::fd::Fd;
 pub struct Bound {
     pub fd: Fd,
     pub address: SocketAddr,
-    /// As the kernel counts it, which includes its own overhead.
+    /// As the kernel counts them, which includes its own overhead.
     pub receive_buffer: usize,
+    pub send_buffer: usize,
     pub gso: bool,
     pub gro: bool,
+}
+
+impl Bound {
+    /// What the kernel charges the socket for datagrams that have not left. 0 if it will not say.
+    pub fn unsent_bytes(&self) -> usize {
+        let mut bytes: c_int = 0;
+        // SAFETY: the kernel writes one `c_int`. On a socket, `TIOCOUTQ` is `SIOCOUTQ`.
+        unsafe { libc::ioctl(self.fd.raw(), libc::TIOCOUTQ, &raw mut bytes) };
+        bytes.max(0) as usize
+    }
 }
 
 fn set(fd: &Fd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
@@ -68,5 +79,6 @@ pub fn bind(address: SocketAddr, buffer: usize) -> io::Result<Bound> {
     socket.bind(&address.into())?;
     let address = socket.local_addr()?.as_socket().unwrap_or(address);
     let receive_buffer = socket.recv_buffer_size()?;
-    Ok(Bound { fd, address, receive_buffer, gso, gro })
+    let send_buffer = socket.send_buffer_size()?;
+    Ok(Bound { fd, address, receive_buffer, send_buffer, gso, gro })
 }

@@ -1,0 +1,162 @@
+//! A caller that sleeps alone is woken by the socket itself, and not by way of the I/O thread.
+//!
+//! This caller, the watcher, keeps the lease while it sleeps. The thread is then left with the engine's timers.
+//! A caller that starts to poll dismisses the watcher, which every datagram would otherwise wake in vain.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::{Arc, Mutex};
+
+use super::{Hub, LEASE, State};
+use crate::sys::event::Event;
+use crate::sys::time::{MICROSECOND, now};
+use crate::sys::{fd, lock};
+use crate::wake::signal::{Observer, Signal};
+use crate::wake::watch::Poller;
+
+/// The lease of a caller whose sleeps are short. One setting of the timer then covers several of them.
+const WATCHER_LEASE: u64 = 1000 * MICROSECOND;
+
+/// How other threads reach the watcher.
+struct Waker {
+    event: Event,
+    /// Held while the watcher is in the kernel, where it keeps the socket's port bound.
+    in_poll: Mutex<()>,
+}
+
+impl Observer for Waker {
+    fn changed(&self) {
+        self.event.set();
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Watcher {
+    /// `None` in virtual time.
+    waker: Option<Arc<Waker>>,
+    pub is_watching: bool,
+    /// The end of the lease with which the last watcher woke.
+    pub lease_end: u64,
+    began_at: u64,
+    last_sleep: u64,
+}
+
+impl Watcher {
+    pub fn new() -> io::Result<Self> {
+        let waker = Waker { event: Event::new()?, in_poll: Mutex::default() };
+        Ok(Self { waker: Some(waker.into()), ..Self::default() })
+    }
+
+    #[inline]
+    pub fn dismiss(&mut self) {
+        if std::mem::take(&mut self.is_watching) {
+            self.waker.iter().for_each(|waker| waker.event.set());
+        }
+    }
+
+    /// After this the socket may be closed.
+    pub fn dismiss_and_wait(&mut self) {
+        self.dismiss();
+        self.waker.iter().for_each(|waker| drop(lock(&waker.in_poll)));
+    }
+}
+
+impl State {
+    pub(super) fn is_alone(&self) -> bool {
+        self.parked == 0 && !self.managed
+    }
+
+    /// The descriptor to sleep on, if a caller that is about to sleep may be the watcher.
+    fn watchable(&mut self) -> Option<RawFd> {
+        let is_alone = self.is_alone();
+        let [queue_pair] = &mut self.engine.queue_pairs[..] else { return None };
+        queue_pair.descriptor.filter(|_| is_alone && !queue_pair.device().needs_arming())
+    }
+
+    pub(super) fn begin_watch(&mut self, now: u64) {
+        self.take_lease();
+        (self.parked, self.watcher.is_watching, self.watcher.began_at) = (self.parked + 1, true, now);
+        self.engine.end_burst();
+        self.engine.transmit(now);
+        self.engine.drop_stale_timers(now + WATCHER_LEASE);
+        let (due, wakes_by) = (self.engine.deadline(now), now + self.watcher.last_sleep * 3 / 2);
+        if let Some(alarm) = self.alarm.as_mut().filter(|alarm| !(wakes_by..=due).contains(&alarm.at)) {
+            let is_brief = wakes_by < now + WATCHER_LEASE;
+            alarm.set(if is_brief { due.min(now + WATCHER_LEASE) } else { due });
+        }
+    }
+
+    /// The watcher has woken, and is no longer parked.
+    pub(super) fn end_watch(&mut self, now: u64) {
+        (self.parked, self.watcher.is_watching) = (self.parked - 1, false);
+        (self.watcher.last_sleep, self.last_renewal) = (now.saturating_sub(self.watcher.began_at), now);
+        if self.parked > 0 {
+            return self.hand_over(now);
+        }
+        if let Some(alarm) = &mut self.alarm {
+            alarm.set(if alarm.at > now + WATCHER_LEASE { now + LEASE } else { alarm.at });
+            self.watcher.lease_end = alarm.at.min(now + WATCHER_LEASE);
+        }
+        self.engine.poll(now);
+    }
+}
+
+impl Hub {
+    /// Returns whether a signal of the operating system ended the sleep.
+    pub(super) fn watch_or_park(&self, signal: &Signal, ticket: u32, mut timeout_ns: u64) -> bool {
+        let mut state = self.state.lock();
+        if let Some((socket, waker)) = state.watchable().zip(state.watcher.waker.clone()) {
+            let (in_poll, began_at) = (lock(&waker.in_poll), now());
+            state.begin_watch(began_at);
+            drop(state);
+            let events = waker.sleep(socket, signal, ticket, timeout_ns);
+            drop(in_poll);
+            let is_interrupted =
+                events.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::Interrupted);
+            let (mut state, now) = (self.state.lock(), now());
+            if state.watcher.is_watching && (events.is_ok() || is_interrupted) {
+                if events.is_ok_and(|events| events & libc::POLLERR != 0) {
+                    state.engine.queue_pairs.iter_mut().for_each(|queue_pair| queue_pair.device().arm());
+                }
+                state.end_watch(now);
+                return is_interrupted;
+            }
+            // It was dismissed, or the kernel refused the call. It sleeps on, as any parked caller does.
+            if std::mem::take(&mut state.watcher.is_watching) {
+                state.hand_over(now);
+            }
+            timeout_ns = if is_interrupted { 0 } else { timeout_ns.saturating_sub(now - began_at) };
+            drop(state);
+            let is_interrupted = signal.sleep(ticket, timeout_ns) || is_interrupted;
+            self.unpark();
+            return is_interrupted;
+        }
+        state.park(&self.clock);
+        drop(state);
+        let is_interrupted = signal.sleep(ticket, timeout_ns);
+        self.unpark();
+        is_interrupted
+    }
+}
+
+impl Waker {
+    /// Sleeps until the socket or the signal has news, and returns the socket's `poll` events.
+    fn sleep(
+        self: &Arc<Self>,
+        socket: RawFd,
+        signal: &Signal,
+        ticket: u32,
+        timeout_ns: u64,
+    ) -> io::Result<i16> {
+        let observer: Arc<dyn Observer> = self.clone();
+        signal.observe(observer.clone());
+        let timeout_ns = if signal.has_changed_since(ticket) { 0 } else { timeout_ns };
+        let events = fd::poll([socket, self.event.raw()], timeout_ns);
+        signal.forget(&observer);
+        let [of_socket, of_event] = events?;
+        if of_event != 0 {
+            self.event.clear();
+        }
+        Ok(of_socket)
+    }
+}
