@@ -3,7 +3,7 @@
 import pytest
 
 import burstwire as bw
-from burstwire.cm import local
+from burstwire.cm.messages import Feature
 from tests.simulation.cluster import MILLISECOND, SECOND
 
 OUTSIDE = 1000
@@ -53,7 +53,7 @@ def test_the_end_of_a_connection_goes_to_the_new_address(two_nodes):
 
 
 def test_a_peer_that_cannot_prove_its_address_fails_with_that_cause(two_nodes, monkeypatch):
-    monkeypatch.setattr(local, "FEATURE_PATHS", 0)
+    monkeypatch.setattr(Feature, "PATHS", 0)
     near, far, [(_, server)] = two_nodes(1)
     near.cluster.network.rebind(1, 2, OUTSIDE)
     server.send(b"x", timeout=0)

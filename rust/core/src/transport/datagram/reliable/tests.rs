@@ -61,11 +61,12 @@ fn run_program(end: &mut Channel, total: u64, pool: &mut BlockPool) {
 fn transmit(end: &mut Channel, path: &mut Path, to: usize, link: &mut Link, now: u64) {
     end.sender.on_timer(path, now, &mut end.stats);
     // The MTU changes all the time, so that resends are cut anew.
-    let shape = Shape { mtu: link.random.usize(wire::MIN_MTU..4000), max_packets: 8, has_turn: true };
+    let shape =
+        Shape { mtu: link.random.usize(wire::MIN_MTU..4000), max_packets: 8, has_turn: true, trailer: 0 };
     while let Some(plan) = end.plan(shape, 60_000, path, now) {
         let mut buffer = vec![0; plan.len];
         let segment = plan.segment;
-        end.write(plan, &mut buffer, 1, true, path, now);
+        end.write(plan, &mut buffer, 1, &mut Integrity::Checksum, path, now);
         buffer.chunks(segment).for_each(|packet| link.send(to, packet, now));
     }
     if end.receiver.ack_at() <= now {
