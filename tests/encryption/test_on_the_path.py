@@ -1,6 +1,7 @@
 """What somebody between two encrypting ends can see and do."""
 
 import contextlib
+import select
 import socket
 import struct
 
@@ -185,3 +186,41 @@ def test_a_forged_report_of_a_closed_port_does_not_outweigh_a_living_peer(isolat
         wait_until(lambda: path.client.stats()["connections_lost"] == losses)
         if not losses:
             exchange(*_pair)
+
+
+@pytest.mark.parametrize("relays_answers", [False, True])
+def test_packets_that_are_raced_from_another_address_do_not_redirect_a_connection(path, relays_answers):
+    near, far = path.pair()
+    exchange(near, far)
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as thief:
+        thief.bind(("127.0.0.1", 0))
+        thief.settimeout(PATIENCE)
+
+        def race(data, is_to_listener):
+            if is_to_listener:
+                thief.sendto(data, path.relay.listener)
+            return [data]
+
+        path.relay.tamper = race
+        for _ in range(2):
+            exchange(near, far)
+            while not select.select([thief], [], [], 0.05)[0]:
+                exchange(near, far)
+            challenge = thief.recv(2048)
+            assert (is_sealed(challenge), challenge[5]) == (True, 7)
+            if relays_answers:
+                path.relay.inject(challenge, is_to_listener=False)
+        exchange(near, far)
+    assert path.count("peers_moved") == 0
+
+
+def test_a_replayed_packet_from_another_address_is_not_even_challenged(path):
+    near, far = path.pair()
+    exchange(near, far)
+    sealed = [data for data, is_to_listener in path.relay.seen if is_to_listener and is_sealed(data)]
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as thief:
+        for data in sealed:
+            thief.sendto(data, path.relay.listener)
+        wait_until(lambda: path.count("replayed") == len(sealed))
+        exchange(near, far)
+        assert not select.select([thief], [], [], 0)[0]

@@ -21,7 +21,10 @@ _EVENTS = (
     "isend_cancelled irecv_cancelled cancel_too_late watch "
     "crossed_closes killed exits stopped holds_gil cut detour rebind"
 )
-_COUNTERS = "resends tail_probes duplicates bad_checksum mtu_lowered peers_moved handshake_retries handshakes_abandoned"
+_COUNTERS = (
+    "resends tail_probes duplicates bad_checksum mtu_lowered peers_moved "
+    "handshake_retries handshakes_abandoned"
+)
 
 
 @pytest.mark.parametrize("seeds", [range(1500), heavy(range(1500, 20_000))], ids=["quick", "long"])

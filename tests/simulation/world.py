@@ -269,7 +269,7 @@ class World:
         self._healed_at, self._detoured_until = max(self._healed_at, end), max(self._detoured_until, end)
 
     def rebind(self):
-        """A NAT gives a client a new port. That is no cause for a connection to fail, but would be for a connect."""
+        """A NAT gives a client a new port. A connection must live through it, which a connect need not."""
         dialled = {(call.client.host.port, call.port) for call in self.calls}
         hosts = self.cluster.nodes.values()
         ways = [(host.port, to) for host in hosts for to in self.ports if not host.calls]

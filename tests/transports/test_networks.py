@@ -91,15 +91,15 @@ def test_icmp_errors_from_another_host_do_not_stop_trains(veth, endpoint):
     chain = "type filter hook input priority 0; ip daddr 10.77.0.3 reject with icmp type prot-unreachable;"
     b.run("nft", "-f", "-", input=f"table ip firewall {{ chain input {{ {chain} }}; }}")
     b.run("sysctl", "-w", "net.ipv4.icmp_ratemask=0")
-    near = endpoint(a)
+    near = endpoint(a, reply_time="1ms", backoff_cap="1ms")
     client, server = pair(near, endpoint(b).listen())
-    sending, receiving = client.isend(bytes(64 * MiB)), server.irecv()
-    while True:
-        with pytest.raises(bw.Unreachable):
-            near.connect("10.77.0.3:7000")
-        if sending.done():
-            break
-    assert len(receiving.wait(timeout=PATIENCE)) == 64 * MiB
+    for _ in range(30):
+        sending, receiving = client.isend(bytes(8 * MiB)), server.irecv()
+        with pytest.raises((bw.Unreachable, bw.Timeout)):
+            near.connect("10.77.0.3:7000", timeout=0.005)
+        assert len(receiving.wait(timeout=PATIENCE)) == 8 * MiB
+        sending.wait(timeout=PATIENCE)
+    assert near.stats()["undelivered"] >= 10
     stats = near.stats()
     assert (stats["udp_segment"], stats["hosts_without_gso"]) == (1, 0)
 

@@ -57,7 +57,7 @@ def for_connect(options: Options) -> Hold:
 
 
 def _has_only_failed(runtime: Runtime) -> bool:
-    """A NAT keeps its verdict on a source port for as long as packets come from it, so retries need a new one."""
+    """A NAT keeps its verdict on a source port while packets come from it, so retries need a new one."""
     return bool(
         runtime.local.counters["handshakes_abandoned"]
         and not (runtime.manager.connections or runtime.manager.handshakes)

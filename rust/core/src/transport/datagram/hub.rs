@@ -89,14 +89,10 @@ impl State {
         if self.managed && !short {
             return;
         }
-        let (until, latest) = if short || self.parked > 0 {
-            (now + SHORT_LEASE, 0)
-        } else {
-            (now + LEASE, self.watcher.lease_end)
-        };
+        let until = now + if short || self.parked > 0 { SHORT_LEASE } else { self.watcher.lease(now) };
         // The caller will probably be away for as long as it was last time.
         let away = now.saturating_sub(std::mem::replace(&mut self.last_renewal, now));
-        let good = now + RENEW_BEFORE + 2 * away..=until.max(latest);
+        let good = now + RENEW_BEFORE + 2 * away..=until;
         if let Some(alarm) = self.alarm.as_mut().filter(|alarm| !good.contains(&alarm.at)) {
             alarm.set(until);
         }
@@ -142,6 +138,7 @@ impl State {
     #[inline(never)]
     fn wrote(&mut self, clock: &Clock, id: u64, bytes: u64) {
         let now = clock.now();
+        self.watcher.on_return(now);
         match self.engine.wrote(id, bytes, now) {
             Pace::Held => self.hold_lease(true, now),
             pace => {

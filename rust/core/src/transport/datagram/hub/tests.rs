@@ -3,6 +3,7 @@
 //! The thread runs only when the real one would wake: when its timer is due, or when a datagram has come and no
 //! caller holds the lease. So a lease that is never handed back, or a timer that is not set, leaves bytes behind.
 
+use std::cell::Cell;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -55,6 +56,7 @@ struct World {
     time: Arc<AtomicU64>,
     network: Arc<Network>,
     hubs: [Hub; 2],
+    was_prompt: [Cell<bool>; 2],
 }
 
 impl World {
@@ -82,7 +84,7 @@ impl World {
             hub.state.lock().alarm = Some(Alarm { descriptors: None, at: 0, is_final: false });
             hub
         });
-        Self { time, network, hubs }
+        Self { time, network, hubs, was_prompt: Default::default() }
     }
 
     /// When the thread of one hub, or its watcher, next wakes.
@@ -142,9 +144,11 @@ impl World {
         let (mut state, now) = (self.hubs[side].state.lock(), self.time.load(Relaxed));
         let at = state.alarm.as_ref().unwrap().at;
         let is_held = state.engine.entry(ID).unwrap().held;
+        self.was_prompt[side].update(|was| was || state.watcher.lease(now) > LEASE);
         let latest = match (state.leased && !state.watcher.is_watching, state.managed) {
+            (true, false) if self.was_prompt[side].get() => now + watcher::LONG_LEASE,
             (true, true) => now + MANAGER_LEASE,
-            (true, false) => (now + LEASE).max(state.watcher.lease_end),
+            (true, false) => now + LEASE,
             (false, _) if is_held => panic!("messages are held, and no lease will end to send them"),
             (false, _) => state.engine.deadline(now).max(now),
         };

@@ -9,13 +9,18 @@ use std::sync::{Arc, Mutex};
 
 use super::{Hub, LEASE, State};
 use crate::sys::event::Event;
-use crate::sys::time::{MICROSECOND, now};
+use crate::sys::time::{MICROSECOND, MILLISECOND, now};
 use crate::sys::{fd, lock};
 use crate::wake::signal::{Observer, Signal};
 use crate::wake::watch::Poller;
 
-/// The lease of a caller whose sleeps are short. One setting of the timer then covers several of them.
-const WATCHER_LEASE: u64 = 1000 * MICROSECOND;
+/// The lease of a caller that has been prompt. One setting of the timer then covers several of its sleeps, and on
+/// a crowded core the wait for its turn.
+pub(super) const LONG_LEASE: u64 = 4 * MILLISECOND;
+/// A watcher is prompt if it sends or sleeps again this soon after it woke, so many times in a row.
+const PROMPT_TIME: u64 = 100 * MICROSECOND;
+const PROMPT_STREAK: u32 = 4;
+const PROMPT_LASTS: u64 = 20 * MILLISECOND;
 
 /// How other threads reach the watcher.
 struct Waker {
@@ -35,8 +40,9 @@ pub(super) struct Watcher {
     /// `None` in virtual time.
     waker: Option<Arc<Waker>>,
     pub is_watching: bool,
-    /// The end of the lease with which the last watcher woke.
-    pub lease_end: u64,
+    prompt_until: u64,
+    streak: u32,
+    woke_at: Option<u64>,
     began_at: u64,
     last_sleep: u64,
 }
@@ -45,6 +51,20 @@ impl Watcher {
     pub fn new() -> io::Result<Self> {
         let waker = Waker { event: Event::new()?, in_poll: Mutex::default() };
         Ok(Self { waker: Some(waker.into()), ..Self::default() })
+    }
+
+    #[inline]
+    pub fn lease(&self, now: u64) -> u64 {
+        if now < self.prompt_until { LONG_LEASE } else { LEASE }
+    }
+
+    /// A caller has sent, or is about to sleep.
+    #[inline]
+    pub fn on_return(&mut self, now: u64) {
+        if let Some(woke_at) = self.woke_at.take() {
+            self.streak = if now < woke_at + PROMPT_TIME { self.streak.saturating_add(1) } else { 0 };
+            self.prompt_until = if self.streak >= PROMPT_STREAK { now + PROMPT_LASTS } else { 0 };
+        }
     }
 
     #[inline]
@@ -78,11 +98,12 @@ impl State {
         (self.parked, self.watcher.is_watching, self.watcher.began_at) = (self.parked + 1, true, now);
         self.engine.end_burst();
         self.engine.transmit(now);
-        self.engine.drop_stale_timers(now + WATCHER_LEASE);
-        let (due, wakes_by) = (self.engine.deadline(now), now + self.watcher.last_sleep * 3 / 2);
+        self.engine.drop_stale_timers(now + LONG_LEASE);
+        self.watcher.on_return(now);
+        let (due, lease_end) = (self.engine.deadline(now), now + self.watcher.lease(now));
+        let wakes_by = now + self.watcher.last_sleep * 3 / 2;
         if let Some(alarm) = self.alarm.as_mut().filter(|alarm| !(wakes_by..=due).contains(&alarm.at)) {
-            let is_brief = wakes_by < now + WATCHER_LEASE;
-            alarm.set(if is_brief { due.min(now + WATCHER_LEASE) } else { due });
+            alarm.set(if wakes_by < lease_end { due.min(lease_end) } else { due });
         }
     }
 
@@ -93,9 +114,9 @@ impl State {
         if self.parked > 0 {
             return self.hand_over(now);
         }
+        self.watcher.woke_at = Some(now);
         if let Some(alarm) = &mut self.alarm {
-            alarm.set(if alarm.at > now + WATCHER_LEASE { now + LEASE } else { alarm.at });
-            self.watcher.lease_end = alarm.at.min(now + WATCHER_LEASE);
+            alarm.set(alarm.at.min(now + self.watcher.lease(now)));
         }
         self.engine.poll(now);
     }

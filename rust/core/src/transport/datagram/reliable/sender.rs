@@ -8,11 +8,14 @@ use super::path::{LEAST_CHARGE, Path, SMALL_PACKET};
 use super::queue::ByteQueue;
 use super::ranges::Ranges;
 use super::{ChannelStats, Malformed, Shape};
-use crate::sys::time::{MICROSECOND, NEVER};
+use crate::sys::time::{MICROSECOND, MILLISECOND, NEVER};
 use crate::transport::datagram::wire::{Ack, DATA_HEADER, Data, MIN_MTU};
 
 /// A packet is lost once one this much newer has been acknowledged.
 const REORDERING: u64 = 3;
+/// A lone packet's probe waits for four round trips, up to this time. Requests and replies on a crowded core would
+/// otherwise set the timer for each message, and each delay in scheduling would cost a probe.
+const LONE_PTO: u64 = 4 * MILLISECOND;
 /// A path that drops large packets is a black hole. A loss scores 1 as evidence of that, and a probe timeout
 /// (PTO) scores more. At the threshold, the MTU is checked.
 const BLACK_HOLE_SCORE_PER_PTO: u32 = 4;
@@ -331,7 +334,8 @@ impl Sender {
         let owed = !self.flight.is_empty()
             || (self.delivered < self.fresh && !self.abandoned && self.resend.first().is_none());
         if owed && !self.probe_due {
-            (self.last_sent_at + path.pto(self.pto_count)).max(self.probe_deferred.end)
+            let least = if self.flight.len() == 1 { (4 * path.rtt.smoothed).min(LONE_PTO) } else { 0 };
+            (self.last_sent_at + path.pto(self.pto_count).max(least)).max(self.probe_deferred.end)
         } else {
             NEVER
         }
