@@ -4,6 +4,7 @@ import contextlib
 import select
 import socket
 import struct
+import time
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.support.peer import PATIENCE, wait_until
 from tests.support.relay import Relay
 from tests.support.traffic import exchange
 
+PATH_CHALLENGE = 7
 OPTIONS = {"secret": "correct horse battery staple", "transport": "udp", "mtu": 1472}
 WORDS = {
     name: f"the {name} is nobody's business".encode() for name in ("request", "reply", "refusal", "payload")
@@ -188,28 +190,37 @@ def test_a_forged_report_of_a_closed_port_does_not_outweigh_a_living_peer(isolat
             exchange(*_pair)
 
 
-@pytest.mark.parametrize("relays_answers", [False, True])
-def test_packets_that_are_raced_from_another_address_do_not_redirect_a_connection(path, relays_answers):
+def test_packets_that_are_raced_from_another_address_do_not_redirect_a_connection(path):
     near, far = path.pair()
     exchange(near, far)
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as thief:
-        thief.bind(("127.0.0.1", 0))
-        thief.settimeout(PATIENCE)
+    old_challenges = []
 
-        def race(data, is_to_listener):
-            if is_to_listener:
-                thief.sendto(data, path.relay.listener)
-            return [data]
+    def race(data, is_to_listener):
+        if is_to_listener:
+            thief.sendto(data, path.relay.listener)
+        elif data[5] == PATH_CHALLENGE:
+            old_challenges.append(data)
+            return []
+        return [data]
 
-        path.relay.tamper = race
-        for _ in range(2):
+    def next_challenge():
+        while not select.select([thief], [], [], 0.01)[0]:
             exchange(near, far)
-            while not select.select([thief], [], [], 0.05)[0]:
-                exchange(near, far)
-            challenge = thief.recv(2048)
-            assert (is_sealed(challenge), challenge[5]) == (True, 7)
-            if relays_answers:
-                path.relay.inject(challenge, is_to_listener=False)
+        challenge = thief.recv(2048)
+        assert is_sealed(challenge)
+        return challenge if challenge[5] == PATH_CHALLENGE else next_challenge()
+
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as thief:
+        path.relay.tamper = race
+        # The thief even passes its challenge on, and gets it answered first.
+        challenge = next_challenge()
+        wait_until(lambda: old_challenges)
+        for data in (challenge, old_challenges[-1]):
+            path.relay.inject(data, is_to_listener=False)
+        end = time.monotonic() + 1
+        while time.monotonic() < end:
+            exchange(near, far)
+        path.relay.tamper = lambda data, _: [data]
         exchange(near, far)
     assert path.count("peers_moved") == 0
 

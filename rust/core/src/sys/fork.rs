@@ -92,3 +92,9 @@ impl<T> Drop for Local<T> {
         }
     }
 }
+
+/// Changes in the child of each `fork`.
+pub(super) fn generation() -> u32 {
+    watch();
+    GENERATION.load(Relaxed)
+}

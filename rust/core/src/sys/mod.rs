@@ -15,6 +15,7 @@ pub(crate) mod sync;
 pub mod time;
 pub mod word;
 
+use std::cell::Cell;
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{Builder, JoinHandle};
@@ -60,8 +61,17 @@ pub(crate) fn random() -> Option<u64> {
 }
 
 pub(crate) fn is_main_thread() -> bool {
-    // SAFETY: neither call takes an argument or can fail.
-    unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() }
+    thread_local! {
+        /// The answer, and the generation for which it holds: a `fork` makes its caller the main thread.
+        static KNOWN: Cell<Option<(u32, bool)>> = const { Cell::new(None) };
+    }
+    let generation = fork::generation();
+    let known = KNOWN.get().filter(|known| known.0 == generation).unwrap_or_else(|| {
+        // SAFETY: neither call takes an argument or can fail.
+        (generation, unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() })
+    });
+    KNOWN.set(Some(known));
+    known.1
 }
 
 /// Tells live threads apart.

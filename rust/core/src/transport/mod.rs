@@ -117,7 +117,7 @@ impl Link {
 
     /// Asks for the calling thread to be woken, and returns the ticket for `sleep`.
     pub fn arm(&self, interest: Interest) -> u32 {
-        self.segment().map_or_else(|| self.entry().signal.arm(), |segment| segment.arm(interest))
+        self.segment().map_or_else(|| self.entry().signal.count(), |segment| segment.arm(interest))
     }
 
     pub fn sleep(&self, interest: Interest, ticket: u32, timeout_ns: u64) -> bool {

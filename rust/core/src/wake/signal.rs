@@ -56,9 +56,11 @@ impl Signal {
         self.word.fetch_or(SLEEPER, SeqCst) | SLEEPER
     }
 
-    /// Returns whether a signal of the operating system ended the sleep.
+    /// Returns whether a signal of the operating system ended the sleep. The ticket may be a mere `count`, which
+    /// spares `notify` its system call if it never comes to this.
     pub fn sleep(&self, ticket: u32, timeout_ns: u64) -> bool {
-        futex::wait(&self.word, ticket, timeout_ns)
+        let is_armed = ticket & SLEEPER != 0 || self.arm() == ticket | SLEEPER;
+        is_armed && futex::wait(&self.word, ticket | SLEEPER, timeout_ns)
     }
 
     pub fn observe(&self, observer: Arc<dyn Observer>) {

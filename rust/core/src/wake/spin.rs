@@ -12,12 +12,16 @@ const HOT_SPIN: u64 = 10 * MICROSECOND;
 const LONELY_YIELD: u64 = 1500;
 /// A yield that takes this long has met a thread that keeps the core, and sleeping gets the core back sooner.
 const COSTLY_YIELD: u64 = MILLISECOND;
+/// After a yield that takes this long, the thread counts as queueing for its core for `QUEUE_MEMORY`.
+const QUEUED_YIELD: u64 = 100 * MICROSECOND;
+const QUEUE_MEMORY: u64 = 20 * MILLISECOND;
 /// The most waits in a row that go straight to sleep.
 const MAX_SKIPS: u8 = 15;
 
 thread_local! {
     /// Whether this thread shares its core, maybe with the very peer that it waits for.
     static CROWDED: Cell<bool> = const { Cell::new(false) };
+    static QUEUES_UNTIL: Cell<u64> = const { Cell::new(0) };
     static NO_YIELD_UNTIL: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -60,6 +64,12 @@ pub fn has_own_core() -> bool {
     !CROWDED.get()
 }
 
+/// Whether this thread has lately had to wait long for its core.
+#[inline]
+pub fn queues_for_core(now: u64) -> bool {
+    now < QUEUES_UNTIL.get()
+}
+
 /// One round of spinning, at the time `started`, for a wait that has lasted `waited`. Returns `false` when
 /// sleeping is the better way to wait.
 pub fn once(started: u64, waited: u64) -> bool {
@@ -73,6 +83,9 @@ pub fn once(started: u64, waited: u64) -> bool {
     std::thread::yield_now();
     let took = now() - started;
     CROWDED.set((LONELY_YIELD..COSTLY_YIELD).contains(&took));
+    if took >= QUEUED_YIELD {
+        QUEUES_UNTIL.set(started + took + QUEUE_MEMORY);
+    }
     if took >= COSTLY_YIELD {
         NO_YIELD_UNTIL.set(started + 20 * took.min(10 * MILLISECOND));
     }

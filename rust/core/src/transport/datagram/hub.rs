@@ -300,7 +300,9 @@ impl Hub {
     pub fn drive(&self) {
         let mut state = self.state.lock_last();
         state.engine.end_burst();
-        state.poll_as_caller(&self.clock, None);
+        if !state.watcher.has_just_polled(&self.clock) || state.engine.has_work() {
+            state.poll_as_caller(&self.clock, None);
+        }
     }
 
     /// One round of polling by the connection manager, whose lease lasts until `stop_managing` or its timer.

@@ -16,7 +16,7 @@ use crate::transport::datagram::wire;
 const OLD_PATH_ROUNDS: u32 = 5;
 /// A new address that answers none of this many rounds is forgotten.
 const NEW_PATH_ROUNDS: u32 = 8;
-const SHORTEST_ROUND: u64 = 5 * MILLISECOND;
+const SHORTEST_ROUND: u64 = 20 * MILLISECOND;
 const LONGEST_ROUND: u64 = 100 * MILLISECOND;
 /// After the old address has answered, no other is tried for this long.
 const REST: u64 = SECOND / 2;

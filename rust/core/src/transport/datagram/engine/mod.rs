@@ -186,7 +186,11 @@ impl Engine {
         self.expire(now);
         self.runnable.extend(self.starved.drain(..));
         self.transmit(now);
-        received || !self.runnable.is_empty()
+        received || self.has_work()
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.runnable.is_empty()
     }
 
     fn expire(&mut self, now: u64) {

@@ -9,13 +9,14 @@ use std::sync::{Arc, Mutex};
 
 use super::{Hub, LEASE, State};
 use crate::sys::event::Event;
-use crate::sys::time::{MICROSECOND, MILLISECOND, now};
+use crate::sys::time::{Clock, MICROSECOND, MILLISECOND, now};
 use crate::sys::{fd, lock};
 use crate::wake::signal::{Observer, Signal};
+use crate::wake::spin;
 use crate::wake::watch::Poller;
 
-/// The lease of a caller that has been prompt. One setting of the timer then covers several of its sleeps, and on
-/// a crowded core the wait for its turn.
+/// The lease of a caller that has been prompt, or that queues for its core. One setting of the timer then covers
+/// several of its sleeps or turns.
 pub(super) const LONG_LEASE: u64 = 4 * MILLISECOND;
 /// A watcher is prompt if it sends or sleeps again this soon after it woke, so many times in a row.
 const PROMPT_TIME: u64 = 100 * MICROSECOND;
@@ -43,6 +44,8 @@ pub(super) struct Watcher {
     prompt_until: u64,
     streak: u32,
     woke_at: Option<u64>,
+    /// Until then, one look at the socket can be left out.
+    fresh_until: u64,
     began_at: u64,
     last_sleep: u64,
 }
@@ -55,7 +58,13 @@ impl Watcher {
 
     #[inline]
     pub fn lease(&self, now: u64) -> u64 {
-        if now < self.prompt_until { LONG_LEASE } else { LEASE }
+        if now < self.prompt_until || spin::queues_for_core(now) { LONG_LEASE } else { LEASE }
+    }
+
+    /// Whether a prompt watcher has only just looked at the socket. It says so once for each wake-up.
+    #[inline]
+    pub fn has_just_polled(&mut self, clock: &Clock) -> bool {
+        self.fresh_until > 0 && clock.now() < std::mem::take(&mut self.fresh_until)
     }
 
     /// A caller has sent, or is about to sleep.
@@ -115,6 +124,7 @@ impl State {
             return self.hand_over(now);
         }
         self.watcher.woke_at = Some(now);
+        self.watcher.fresh_until = if now < self.watcher.prompt_until { now + PROMPT_TIME } else { 0 };
         if let Some(alarm) = &mut self.alarm {
             alarm.set(alarm.at.min(now + self.watcher.lease(now)));
         }
