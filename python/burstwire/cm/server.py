@@ -1,10 +1,11 @@
 """The passive side: judging a request, and obeying the client's choice of transport."""
 
 from burstwire import _core, _log
+from burstwire._interrupts import let_through
 from burstwire.cm import auth, encryption
 from burstwire.cm.choice import Choice
 from burstwire.cm.local import LocalEndpoint
-from burstwire.cm.messages import MAX_PRIVATE_DATA, Field, Kind, Malformed, Message, Reason, signed
+from burstwire.cm.messages import MAX_PRIVATE_DATA, VERSIONS, Field, Kind, Malformed, Message, Reason, signed
 from burstwire.cm.session import Exchange, Handshake, Request, Service, Session
 from burstwire.errors import ConfigError, Rejected
 
@@ -17,7 +18,8 @@ class Refusal(Exception):
 def check_private_data(data: object, name: str) -> bytes:
     try:
         value = memoryview(data).tobytes()  # type: ignore[arg-type]
-    except TypeError:
+    except TypeError as error:
+        let_through(error)
         raise ConfigError(f"{name} must be bytes-like, not {type(data).__name__}") from None
     if len(value) > MAX_PRIVATE_DATA:
         raise ConfigError(f"{name} has {len(value)} bytes, but at most {MAX_PRIVATE_DATA} fit a handshake")
@@ -68,9 +70,9 @@ def admit(
             raise Refusal(Reason.AUTH, why)
     ours = local.terms(session.route, theirs.service)
     answer = _ask(service, Request(str(session.route), private_data)) if choice.usable else b""
-    reply = Message(
-        Kind.REP, session.remote_id, session.id, {Field.TERMS: ours.pack(), Field.PRIVATE_DATA: answer}
-    )
+    fields: dict[int, bytes] = {Field.TERMS: ours.pack(), Field.PRIVATE_DATA: answer}
+    versions = VERSIONS[0], min(VERSIONS[1], request.versions[1])
+    reply = Message(Kind.REP, session.remote_id, session.id, fields, versions)
     session.handshake = handshake = Handshake(service.reserve(), reply, choice, local.agree(ours, theirs))
     handshake.peer_features = theirs.features
     local.set_up(session, lambda transport: transport.answer(session, request))
