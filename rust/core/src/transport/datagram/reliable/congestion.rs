@@ -10,8 +10,10 @@ const INITIAL_CWND: u64 = 32 << 10;
 const MAX_CWND: u64 = 1 << 31;
 /// On shorter paths the acks pace the sender better than a timer can.
 const PACED_ABOVE: u64 = 500 * MICROSECOND;
-/// A late timer may catch up on this much time in one burst.
+/// A late timer may catch up on this much time in one burst, or on a long path an eighth of its round trip.
 const PACING_SLACK: u64 = 300 * MICROSECOND;
+/// Slow start ends at a queue of this length, as TCP's does, so that it does not take a deep buffer from others.
+const LONG_QUEUE: u64 = 4 * MILLISECOND;
 /// Under a rate limit, one train takes no more than the rate allows in this time.
 const BURST_TIME: u64 = MILLISECOND;
 
@@ -47,6 +49,11 @@ impl Congestion {
         self.cwnd.max(2 * self.mtu)
     }
 
+    /// Enough to keep the path full through some jitter.
+    fn floor(&self) -> u64 {
+        self.bdp * 3 / 2
+    }
+
     pub fn longest_burst(&self, now: u64) -> u64 {
         self.limit.rate(now).map_or(u64::MAX, |rate| rate / (SECOND / BURST_TIME))
     }
@@ -54,14 +61,15 @@ impl Congestion {
     /// `in_flight` is from before the ack: a window that was not in use has earned nothing.
     pub fn on_acked(&mut self, bytes: u64, in_flight: u64, now: u64, rtt: &Rtt) {
         self.measure(bytes, now, rtt);
-        if self.limit.on_acked(bytes, now, rtt) {
+        let is_queue_long = rtt.smoothed > rtt.least + rtt.least.max(LONG_QUEUE);
+        if self.limit.on_acked(bytes, now, rtt) || (is_queue_long && self.cwnd > 2 * self.floor()) {
             self.slow_start = false;
         }
         let cwnd = self.cwnd();
         if in_flight < cwnd / 2 {
             return;
         }
-        let per_round_trip = match (self.slow_start, rtt.shows_queue()) {
+        let per_round_trip = match (self.slow_start, rtt.shows_queue() && cwnd >= self.floor()) {
             (true, _) => cwnd,
             (false, true) => self.mtu,
             (false, false) => 4 * self.mtu + cwnd / 32,
@@ -80,14 +88,14 @@ impl Congestion {
 
     /// `bytes` were found lost at once, of which the last left at `sent_at`.
     pub fn on_lost(&mut self, bytes: u64, sent_at: u64, now: u64, rtt: &Rtt) {
-        self.limit.on_lost(bytes);
+        self.limit.on_lost(bytes, now, rtt);
         let cwnd = self.cwnd();
         if !rtt.shows_queue() {
             // On a long path, a start that one stray loss had ended would take seconds to make up for.
             self.slow_start &= rtt.least > PACED_ABOVE && bytes <= 2 * self.mtu;
-            self.cwnd = cwnd.saturating_sub(2 * bytes);
+            self.cwnd = self.floor().clamp(cwnd.saturating_sub(2 * bytes), cwnd);
         } else if sent_at >= self.recovered_at {
-            self.cwnd = (self.bdp * 5 / 4).clamp(cwnd * 7 / 10, cwnd);
+            self.cwnd = self.floor().clamp(cwnd * 7 / 10, cwnd);
             (self.slow_start, self.recovered_at) = (false, now);
         }
     }
@@ -99,7 +107,8 @@ impl Congestion {
             gap = gap.max(bytes.saturating_mul(rtt.smoothed) / per_round_trip);
         }
         if gap > 0 {
-            self.next_send = self.next_send.max(now.saturating_sub(PACING_SLACK)) + gap;
+            let slack = PACING_SLACK.max(rtt.least / 8);
+            self.next_send = self.next_send.max(now.saturating_sub(slack)) + gap;
         }
     }
 }

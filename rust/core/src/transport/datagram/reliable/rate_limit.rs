@@ -36,8 +36,12 @@ impl Tally {
 #[derive(Default)]
 struct Sample {
     bytes: Tally,
-    /// How often loss was found. A train is lost as a whole, so this is what chance acts on.
+    /// The round trips in which loss was found. Packets are lost in bursts, so this is what chance acts on.
     losses: u32,
+    /// When the last of those ends, and what was lost in it.
+    round: (u64, u64),
+    /// The most that was lost in one of them. It is forgiven, as a single burst is not sustained.
+    worst: u64,
     /// The time in which there was something to send or to acknowledge.
     busy: u64,
     /// Whether the window or the pace held data back. If not, the delivered rate is only the program's.
@@ -76,9 +80,14 @@ impl RateLimit {
         self.counted_until = now;
     }
 
-    pub fn on_lost(&mut self, bytes: u64) {
-        self.sample.bytes.lost += bytes;
-        self.sample.losses += 1;
+    pub fn on_lost(&mut self, bytes: u64, now: u64, rtt: &Rtt) {
+        let sample = &mut self.sample;
+        if now >= sample.round.0 {
+            (sample.round, sample.losses) = ((now + rtt.least * 3 / 2, 0), sample.losses + 1);
+        }
+        sample.round.1 += bytes;
+        sample.worst = sample.worst.max(sample.round.1);
+        sample.bytes.lost += bytes;
         self.since_cut.lost += bytes;
     }
 
@@ -92,13 +101,14 @@ impl RateLimit {
             return false;
         }
         let (loss, tolerance) = (sample.bytes.loss(), TOLERANCE + 1.5 * self.noise);
+        let sustained = Tally { lost: sample.bytes.lost - sample.worst, ..sample.bytes }.loss();
         if loss <= tolerance || !sample.was_held {
             self.noise = self.noise.min(self.noise + (loss - self.noise) / 64.0);
             self.sample = Sample::default();
             return false;
         }
         // Two standard deviations.
-        let is_sure = loss * (1.0 - 2.0 / f64::from(sample.losses).sqrt()) > tolerance;
+        let is_sure = sustained * (1.0 - 2.0 / f64::from(sample.losses).sqrt()) > tolerance;
         if is_sure {
             self.cut(tolerance, now);
         }
@@ -116,5 +126,56 @@ impl RateLimit {
             let delivered = sample.bytes.acked as f64 * SECOND as f64 / sample.busy as f64;
             self.cut = Some((now, (BETA * delivered).max(LEAST_RATE)));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STEP: u64 = MILLISECOND;
+    /// What the sender offers in a step if nothing limits it.
+    const OFFER: u64 = 100_000;
+
+    /// Sends for 20 s over a path that `carries` so much of a step's bytes. Returns the second half's tally.
+    fn run(mut carries: impl FnMut(u64, u64) -> u64) -> Tally {
+        let (mut limit, mut rtt, mut tally) = (RateLimit::default(), Rtt::default(), Tally::default());
+        rtt.sample(STEP / 2, 0);
+        for now in (0..20 * SECOND).step_by(STEP as usize) {
+            let sent = limit.rate(now).map_or(OFFER, |rate| OFFER.min(rate * STEP / SECOND));
+            let acked = carries(sent, now);
+            limit.on_held();
+            if acked < sent {
+                limit.on_lost(sent - acked, now, &rtt);
+            }
+            limit.on_acked(acked, now, &rtt);
+            if now >= 10 * SECOND {
+                tally = Tally { acked: tally.acked + acked, lost: tally.lost + sent - acked };
+            }
+        }
+        tally
+    }
+
+    const STEPS: u64 = 10 * SECOND / STEP;
+
+    #[test]
+    fn behind_a_policer_little_is_lost_and_most_of_its_rate_is_used() {
+        let tally = run(|sent, _| sent.min(OFFER / 10));
+        assert!(tally.loss() < TOLERANCE, "{}", tally.loss());
+        assert!(tally.acked > STEPS * OFFER / 10 * 3 / 4);
+    }
+
+    #[test]
+    fn loss_that_no_rate_avoids_sets_no_lasting_limit() {
+        for percent in [1, 5, 20] {
+            let tally = run(|sent, _| sent - sent * percent / 100);
+            assert_eq!(tally.acked + tally.lost, STEPS * OFFER, "at {percent}%");
+        }
+    }
+
+    #[test]
+    fn a_single_burst_sets_no_limit() {
+        let tally = run(|sent, now| if now % SECOND == 0 { 0 } else { sent - sent / 1000 });
+        assert_eq!(tally.acked + tally.lost, STEPS * OFFER);
     }
 }
