@@ -8,6 +8,7 @@ import threading
 import pytest
 
 import burstwire as bw
+from tests.scenarios.test_hosts import SO_NO_CHECK, udp_sockets
 from tests.support.peer import PATIENCE, wait_until
 from tests.support.traffic import MiB, exchange
 
@@ -102,6 +103,20 @@ def test_icmp_errors_from_another_host_do_not_stop_trains(veth, endpoint):
     assert near.stats()["undelivered"] >= 10
     stats = near.stats()
     assert (stats["udp_segment"], stats["hosts_without_gso"]) == (1, 0)
+
+
+def test_a_route_that_refuses_trains_stops_them_for_its_host_alone(veth, endpoint):
+    a, b = veth()
+    near = endpoint(a)
+    client, server = pair(near, endpoint(b).listen())
+    for each in udp_sockets():
+        if "{}:{}".format(*each.getsockname()) == near.address:
+            # The kernel refuses to segment for a socket that sends no checksums.
+            each.setsockopt(socket.SOL_SOCKET, SO_NO_CHECK, 1)
+    client.send(bytes(MiB))
+    assert server.recv(timeout=PATIENCE) == bytes(MiB)
+    stats = near.stats()
+    assert (stats["udp_segment"], stats["hosts_without_gso"]) == (1, 1)
 
 
 def forget_mappings(namespace):

@@ -19,8 +19,10 @@ use crate::wake::watch::Poller;
 use crate::{Error, Result};
 
 const LEASE: u64 = 300 * MICROSECOND;
-/// While messages are held, or other threads depend on the polling.
+/// While messages are held, or other threads have lately depended on the polling.
 const SHORT_LEASE: u64 = 100 * MICROSECOND;
+/// A thread that has been parked for longer, as a blocked sender is, no longer shortens the others' leases.
+const LIVELY_FOR: u64 = 2000 * MICROSECOND;
 /// The connection manager's, which must outlast its work in Python between two polls.
 const MANAGER_LEASE: u64 = 1000 * MICROSECOND;
 const RENEW_BEFORE: u64 = 30 * MICROSECOND;
@@ -40,6 +42,7 @@ struct State {
     last_renewal: u64,
     /// Callers that are asleep until somebody polls for them.
     parked: usize,
+    parked_at: u64,
     /// The connection manager holds the lease, whoever else comes and goes.
     managed: bool,
     watcher: Watcher,
@@ -76,6 +79,15 @@ impl State {
     }
 
     #[inline]
+    fn lease(&self, now: u64) -> u64 {
+        match self.parked {
+            0 => self.watcher.lease(now),
+            _ if now < self.parked_at + LIVELY_FOR => SHORT_LEASE,
+            _ => LEASE,
+        }
+    }
+
+    #[inline]
     fn take_lease(&mut self) {
         if !self.leased {
             self.watch_devices(false);
@@ -89,7 +101,7 @@ impl State {
         if self.managed && !short {
             return;
         }
-        let until = now + if short || self.parked > 0 { SHORT_LEASE } else { self.watcher.lease(now) };
+        let until = now + if short { SHORT_LEASE } else { self.lease(now) };
         // The caller will probably be away for as long as it was last time.
         let away = now.saturating_sub(std::mem::replace(&mut self.last_renewal, now));
         let good = now + RENEW_BEFORE + 2 * away..=until;
@@ -122,7 +134,7 @@ impl State {
     }
 
     fn park(&mut self, clock: &Clock) {
-        self.parked += 1;
+        (self.parked, self.parked_at) = (self.parked + 1, clock.now());
         if !self.managed {
             self.end_lease(clock);
         }
@@ -208,6 +220,7 @@ impl Hub {
             last_poll: 0,
             last_renewal: 0,
             parked: 0,
+            parked_at: 0,
             managed: false,
             watcher,
         });

@@ -268,3 +268,13 @@ fn the_port_is_free_as_soon_as_a_watched_hub_has_stopped() {
         });
     }
 }
+
+#[test]
+fn only_a_caller_that_has_lately_parked_shortens_the_lease() {
+    let world = World::new(0.0);
+    let lease = || world.hubs[0].state.lock().lease(world.time.load(Relaxed));
+    world.call(0, Call::Park);
+    assert_eq!(lease(), SHORT_LEASE);
+    world.run(10 * MILLISECOND);
+    assert_eq!(lease(), LEASE);
+}

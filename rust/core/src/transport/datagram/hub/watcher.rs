@@ -46,7 +46,6 @@ pub(super) struct Watcher {
     woke_at: Option<u64>,
     /// Until then, one look at the socket can be left out.
     fresh_until: u64,
-    began_at: u64,
     last_sleep: u64,
 }
 
@@ -104,7 +103,7 @@ impl State {
 
     pub(super) fn begin_watch(&mut self, now: u64) {
         self.take_lease();
-        (self.parked, self.watcher.is_watching, self.watcher.began_at) = (self.parked + 1, true, now);
+        (self.parked, self.parked_at, self.watcher.is_watching) = (self.parked + 1, now, true);
         self.engine.end_burst();
         self.engine.transmit(now);
         self.engine.drop_stale_timers(now + LONG_LEASE);
@@ -119,7 +118,7 @@ impl State {
     /// The watcher has woken, and is no longer parked.
     pub(super) fn end_watch(&mut self, now: u64) {
         (self.parked, self.watcher.is_watching) = (self.parked - 1, false);
-        (self.watcher.last_sleep, self.last_renewal) = (now.saturating_sub(self.watcher.began_at), now);
+        (self.watcher.last_sleep, self.last_renewal) = (now.saturating_sub(self.parked_at), now);
         if self.parked > 0 {
             return self.hand_over(now);
         }
