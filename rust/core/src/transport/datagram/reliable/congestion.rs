@@ -8,6 +8,8 @@ use crate::sys::time::{MICROSECOND, MILLISECOND, SECOND};
 
 const INITIAL_CWND: u64 = 32 << 10;
 const MAX_CWND: u64 = 1 << 31;
+/// Losses are rare below one byte in this many.
+const RARE_LOSS: u64 = 200;
 /// On shorter paths the acks pace the sender better than a timer can.
 const PACED_ABOVE: u64 = 500 * MICROSECOND;
 /// A late timer may catch up on this much time in one burst, or on a long path an eighth of its round trip.
@@ -26,6 +28,8 @@ pub struct Congestion {
     bdp: u64,
     /// When the present round trip began, and the bytes acknowledged since.
     round: (u64, u64),
+    /// The bytes acknowledged and lost in about the last 16 round trips.
+    recent: (u64, u64),
     pub limit: RateLimit,
     pub next_send: u64,
     pub mtu: u64,
@@ -39,6 +43,7 @@ impl Congestion {
             recovered_at: 0,
             bdp: 0,
             round: (0, 0),
+            recent: (0, 0),
             limit: RateLimit::default(),
             next_send: 0,
             mtu: 1024,
@@ -49,9 +54,10 @@ impl Congestion {
         self.cwnd.max(2 * self.mtu)
     }
 
-    /// Enough to keep the path full through some jitter.
+    /// Enough to keep the path full through some jitter, while losses are rare. A flow that started behind a standing
+    /// queue takes that for a part of the path, and frequent losses are all that tells it so.
     fn floor(&self) -> u64 {
-        self.bdp * 3 / 2
+        if self.recent.1 * RARE_LOSS < self.recent.0 { self.bdp * 3 / 2 } else { 0 }
     }
 
     pub fn longest_burst(&self, now: u64) -> u64 {
@@ -62,7 +68,7 @@ impl Congestion {
     pub fn on_acked(&mut self, bytes: u64, in_flight: u64, now: u64, rtt: &Rtt) {
         self.measure(bytes, now, rtt);
         let is_queue_long = rtt.smoothed > rtt.least + rtt.least.max(LONG_QUEUE);
-        if self.limit.on_acked(bytes, now, rtt) || (is_queue_long && self.cwnd > 2 * self.floor()) {
+        if self.limit.on_acked(bytes, now, rtt) || (is_queue_long && self.cwnd > 3 * self.bdp) {
             self.slow_start = false;
         }
         let cwnd = self.cwnd();
@@ -83,12 +89,14 @@ impl Congestion {
         if elapsed > rtt.smoothed {
             self.bdp = (delivered.saturating_mul(rtt.least) / elapsed).max(self.bdp - self.bdp / 32);
             self.round = (now, 0);
+            self.recent = (self.recent.0 * 15 / 16 + delivered, self.recent.1 * 15 / 16);
         }
     }
 
     /// `bytes` were found lost at once, of which the last left at `sent_at`.
     pub fn on_lost(&mut self, bytes: u64, sent_at: u64, now: u64, rtt: &Rtt) {
         self.limit.on_lost(bytes, now, rtt);
+        self.recent.1 += bytes;
         let cwnd = self.cwnd();
         if !rtt.shows_queue() {
             // On a long path, a start that one stray loss had ended would take seconds to make up for.
