@@ -9,7 +9,7 @@ use crate::sys::time::{MICROSECOND, MILLISECOND, SECOND};
 const INITIAL_CWND: u64 = 32 << 10;
 const MAX_CWND: u64 = 1 << 31;
 /// Losses are rare below one byte in this many.
-const RARE_LOSS: u64 = 200;
+const RARE_LOSS: u64 = 64;
 /// On shorter paths the acks pace the sender better than a timer can.
 const PACED_ABOVE: u64 = 500 * MICROSECOND;
 /// A late timer may catch up on this much time in one burst, or on a long path an eighth of its round trip.
@@ -28,6 +28,7 @@ pub struct Congestion {
     bdp: u64,
     /// When the present round trip began, and the bytes acknowledged since.
     round: (u64, u64),
+    lost_in_round: u64,
     /// The bytes acknowledged and lost in about the last 16 round trips.
     recent: (u64, u64),
     pub limit: RateLimit,
@@ -43,6 +44,7 @@ impl Congestion {
             recovered_at: 0,
             bdp: 0,
             round: (0, 0),
+            lost_in_round: 0,
             recent: (0, 0),
             limit: RateLimit::default(),
             next_send: 0,
@@ -88,16 +90,19 @@ impl Congestion {
         self.round.1 = delivered;
         if elapsed > rtt.smoothed {
             self.bdp = (delivered.saturating_mul(rtt.least) / elapsed).max(self.bdp - self.bdp / 32);
-            self.round = (now, 0);
+            (self.round, self.lost_in_round) = ((now, 0), 0);
             self.recent = (self.recent.0 * 15 / 16 + delivered, self.recent.1 * 15 / 16);
         }
     }
 
     /// `bytes` were found lost at once, of which the last left at `sent_at`.
     pub fn on_lost(&mut self, bytes: u64, sent_at: u64, now: u64, rtt: &Rtt) {
-        self.limit.on_lost(bytes, now, rtt);
-        self.recent.1 += bytes;
         let cwnd = self.cwnd();
+        // On a long path, a burst counts for little: loss is frequent only if it comes in most round trips.
+        let most = if rtt.least > PACED_ABOVE { (cwnd / 20).max(4 * self.mtu) } else { u64::MAX };
+        let counted = bytes.min(most.saturating_sub(self.lost_in_round));
+        (self.lost_in_round, self.recent.1) = (self.lost_in_round + counted, self.recent.1 + counted);
+        self.limit.on_lost(counted, now, rtt);
         if !rtt.shows_queue() {
             // On a long path, a start that one stray loss had ended would take seconds to make up for.
             self.slow_start &= rtt.least > PACED_ABOVE && bytes <= 2 * self.mtu;
