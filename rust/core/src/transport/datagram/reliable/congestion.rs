@@ -9,7 +9,9 @@ use crate::sys::time::{MICROSECOND, MILLISECOND, SECOND};
 const INITIAL_CWND: u64 = 32 << 10;
 const MAX_CWND: u64 = 1 << 31;
 /// Losses are rare below one byte in this many.
-const RARE_LOSS: u64 = 64;
+const RARE_LOSS: u64 = 100;
+/// While they are not, a long path has its window cut once in this many round trips, queue or no queue.
+const DRAIN_EVERY: u64 = 8;
 /// On shorter paths the acks pace the sender better than a timer can.
 const PACED_ABOVE: u64 = 500 * MICROSECOND;
 /// A late timer may catch up on this much time in one burst, or on a long path an eighth of its round trip.
@@ -59,7 +61,11 @@ impl Congestion {
     /// Enough to keep the path full through some jitter, while losses are rare. A flow that started behind a standing
     /// queue takes that for a part of the path, and frequent losses are all that tells it so.
     fn floor(&self) -> u64 {
-        if self.recent.1 * RARE_LOSS < self.recent.0 { self.bdp * 3 / 2 } else { 0 }
+        if self.is_loss_rare() { self.bdp * 3 / 2 } else { 0 }
+    }
+
+    fn is_loss_rare(&self) -> bool {
+        self.recent.1 * RARE_LOSS < self.recent.0
     }
 
     pub fn longest_burst(&self, now: u64) -> u64 {
@@ -103,7 +109,11 @@ impl Congestion {
         let counted = bytes.min(most.saturating_sub(self.lost_in_round));
         (self.lost_in_round, self.recent.1) = (self.lost_in_round + counted, self.recent.1 + counted);
         self.limit.on_lost(counted, now, rtt);
-        if !rtt.shows_queue() {
+        // A flow that started behind a standing queue sees it only once that has drained a little.
+        let may_hide_queue = rtt.least > PACED_ABOVE
+            && !self.is_loss_rare()
+            && now > self.recovered_at + DRAIN_EVERY * rtt.smoothed;
+        if !rtt.shows_queue() && !may_hide_queue {
             // On a long path, a start that one stray loss had ended would take seconds to make up for.
             self.slow_start &= rtt.least > PACED_ABOVE && bytes <= 2 * self.mtu;
             self.cwnd = self.floor().clamp(cwnd.saturating_sub(2 * bytes), cwnd);
@@ -116,7 +126,15 @@ impl Congestion {
     pub fn on_sent(&mut self, bytes: u64, now: u64, rtt: &Rtt) {
         let mut gap = self.limit.rate(now).map_or(0, |rate| bytes * SECOND / rate);
         if rtt.least > PACED_ABOVE {
-            let per_round_trip = if self.slow_start { 2 * self.cwnd() } else { self.cwnd() * 5 / 4 };
+            let cwnd = self.cwnd();
+            // A little over what has been delivered, which a shallow queue can take. That figure is too low
+            // after the program has sent little, and half the window bounds the harm.
+            let delivered = self.bdp.saturating_mul(rtt.smoothed) / rtt.least;
+            let per_round_trip = if self.slow_start {
+                2 * cwnd
+            } else {
+                (delivered + delivered / 8).clamp(cwnd / 2, cwnd * 5 / 4)
+            };
             gap = gap.max(bytes.saturating_mul(rtt.smoothed) / per_round_trip);
         }
         if gap > 0 {
