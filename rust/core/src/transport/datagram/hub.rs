@@ -21,7 +21,8 @@ use crate::{Error, Result};
 const LEASE: u64 = 300 * MICROSECOND;
 /// While messages are held, or other threads have lately depended on the polling.
 const SHORT_LEASE: u64 = 100 * MICROSECOND;
-/// A thread that has been parked for longer, as a blocked sender is, no longer shortens the others' leases.
+/// A thread that has been parked for longer, as a blocked sender is, neither shortens the others' leases
+/// nor keeps them from watching.
 const LIVELY_FOR: u64 = 2000 * MICROSECOND;
 /// The connection manager's, which must outlast its work in Python between two polls.
 const MANAGER_LEASE: u64 = 1000 * MICROSECOND;
@@ -42,6 +43,7 @@ struct State {
     last_renewal: u64,
     /// Callers that are asleep until somebody polls for them.
     parked: usize,
+    /// When the last of them parked, the watcher aside.
     parked_at: u64,
     /// The connection manager holds the lease, whoever else comes and goes.
     managed: bool,
@@ -80,11 +82,12 @@ impl State {
 
     #[inline]
     fn lease(&self, now: u64) -> u64 {
-        match self.parked {
-            0 => self.watcher.lease(now),
-            _ if now < self.parked_at + LIVELY_FOR => SHORT_LEASE,
-            _ => LEASE,
-        }
+        if self.has_lively_sleeper(now) { SHORT_LEASE } else { self.watcher.lease(now) }
+    }
+
+    #[inline]
+    fn has_lively_sleeper(&self, now: u64) -> bool {
+        self.parked > 0 && now < self.parked_at + LIVELY_FOR
     }
 
     #[inline]

@@ -126,11 +126,14 @@ impl World {
             }
             Call::Drive => hub.drive(),
             Call::Park => hub.park(),
-            Call::Watch if hub.state.lock().is_alone() => hub.state.lock().begin_watch(hub.clock.now()),
+            Call::Watch if hub.state.lock().is_alone(hub.clock.now()) => {
+                hub.state.lock().begin_watch(hub.clock.now())
+            }
             Call::Wake | Call::Unpark if hub.state.lock().watcher.is_watching => {
                 hub.state.lock().end_watch(hub.clock.now())
             }
-            Call::Watch | Call::Wake => {}
+            Call::Wake => hub.state.lock().watcher.is_present = false,
+            Call::Watch => {}
             Call::Unpark if hub.state.lock().parked == 0 => {}
             Call::Unpark => hub.unpark(),
             Call::Manage => hub.manage(),
@@ -270,11 +273,12 @@ fn the_port_is_free_as_soon_as_a_watched_hub_has_stopped() {
 }
 
 #[test]
-fn only_a_caller_that_has_lately_parked_shortens_the_lease() {
+fn only_a_caller_that_has_lately_parked_hampers_the_others() {
     let world = World::new(0.0);
     let lease = || world.hubs[0].state.lock().lease(world.time.load(Relaxed));
     world.call(0, Call::Park);
     assert_eq!(lease(), SHORT_LEASE);
     world.run(10 * MILLISECOND);
     assert_eq!(lease(), LEASE);
+    assert!(world.hubs[0].state.lock().is_alone(world.time.load(Relaxed)));
 }

@@ -1,4 +1,4 @@
-//! A caller that sleeps alone is woken by the socket itself, and not by way of the I/O thread.
+//! A caller that sleeps alone, or beside threads that have long been asleep, is woken by the socket itself, and not by way of the I/O thread.
 //!
 //! This caller, the watcher, keeps the lease while it sleeps. The thread is then left with the engine's timers.
 //! A caller that starts to poll dismisses the watcher, which every datagram would otherwise wake in vain.
@@ -41,6 +41,9 @@ pub(super) struct Watcher {
     /// `None` in virtual time.
     waker: Option<Arc<Waker>>,
     pub is_watching: bool,
+    /// A watcher has yet to come back from the kernel, though it may have been dismissed.
+    pub is_present: bool,
+    began_at: u64,
     prompt_until: u64,
     streak: u32,
     woke_at: Option<u64>,
@@ -90,20 +93,21 @@ impl Watcher {
 }
 
 impl State {
-    pub(super) fn is_alone(&self) -> bool {
-        self.parked == 0 && !self.managed
+    pub(super) fn is_alone(&self, now: u64) -> bool {
+        !(self.has_lively_sleeper(now) || self.managed || self.watcher.is_present)
     }
 
     /// The descriptor to sleep on, if a caller that is about to sleep may be the watcher.
-    fn watchable(&mut self) -> Option<RawFd> {
-        let is_alone = self.is_alone();
+    fn watchable(&mut self, now: u64) -> Option<RawFd> {
+        let is_alone = self.is_alone(now);
         let [queue_pair] = &mut self.engine.queue_pairs[..] else { return None };
         queue_pair.descriptor.filter(|_| is_alone && !queue_pair.device().needs_arming())
     }
 
     pub(super) fn begin_watch(&mut self, now: u64) {
         self.take_lease();
-        (self.parked, self.parked_at, self.watcher.is_watching) = (self.parked + 1, now, true);
+        (self.parked, self.watcher.began_at) = (self.parked + 1, now);
+        (self.watcher.is_watching, self.watcher.is_present) = (true, true);
         self.engine.end_burst();
         self.engine.transmit(now);
         self.engine.drop_stale_timers(now + LONG_LEASE);
@@ -117,9 +121,9 @@ impl State {
 
     /// The watcher has woken, and is no longer parked.
     pub(super) fn end_watch(&mut self, now: u64) {
-        (self.parked, self.watcher.is_watching) = (self.parked - 1, false);
-        (self.watcher.last_sleep, self.last_renewal) = (now.saturating_sub(self.parked_at), now);
-        if self.parked > 0 {
+        (self.parked, self.watcher.is_watching, self.watcher.is_present) = (self.parked - 1, false, false);
+        (self.watcher.last_sleep, self.last_renewal) = (now.saturating_sub(self.watcher.began_at), now);
+        if self.has_lively_sleeper(now) {
             return self.hand_over(now);
         }
         self.watcher.woke_at = Some(now);
@@ -134,9 +138,9 @@ impl State {
 impl Hub {
     /// Returns whether a signal of the operating system ended the sleep.
     pub(super) fn watch_or_park(&self, signal: &Signal, ticket: u32, mut timeout_ns: u64) -> bool {
-        let mut state = self.state.lock();
-        if let Some((socket, waker)) = state.watchable().zip(state.watcher.waker.clone()) {
-            let (in_poll, began_at) = (lock(&waker.in_poll), now());
+        let (mut state, began_at) = (self.state.lock(), now());
+        if let Some((socket, waker)) = state.watchable(began_at).zip(state.watcher.waker.clone()) {
+            let in_poll = lock(&waker.in_poll);
             state.begin_watch(began_at);
             drop(state);
             let events = waker.sleep(socket, signal, ticket, timeout_ns);
@@ -152,6 +156,7 @@ impl Hub {
                 return is_interrupted;
             }
             // It was dismissed, or the kernel refused the call. It sleeps on, as any parked caller does.
+            (state.watcher.is_present, state.parked_at) = (false, state.parked_at.max(began_at));
             if std::mem::take(&mut state.watcher.is_watching) {
                 state.hand_over(now);
             }
