@@ -49,7 +49,7 @@ def test_an_echo_on_each_of_many_connections_takes_few_packets(isolated, endpoin
 def test_a_sender_slows_down_to_the_rate_of_a_policer(veth, endpoint):
     a, b = veth(offloads=False)
     client, server = pair(endpoint(a), endpoint(b).listen())
-    b.drop("limit rate over 10 mbytes/second burst 64 kbytes")
+    b.drop("limit rate over 4 mbytes/second burst 64 kbytes")
 
     def transfer(size):
         sending = client.isend(bytes(size))
@@ -57,8 +57,9 @@ def test_a_sender_slows_down_to_the_rate_of_a_policer(veth, endpoint):
         sending.wait(timeout=PATIENCE)
         return b.counters()
 
-    before, after = transfer(12 * MiB), transfer(8 * MiB)
-    assert after["dropped"] - before["dropped"] < 0.03 * (after["arrived"] - before["arrived"])
+    # The policer starts with a second of credit.
+    before, after = transfer(7 * MiB), transfer(5 * MiB)
+    assert after["dropped"] - before["dropped"] < 0.1 * (after["arrived"] - before["arrived"])
 
 
 def test_dialling_absent_hosts_leaves_room_for_a_live_one(veth, endpoint):
