@@ -186,7 +186,7 @@ class Runtime:
             raise PeerLost(f"the endpoint {self.route} was aborted: {self.driver.failure}")
 
     def stats(self) -> dict[str, int]:
-        counters = Counter(dict(self.core.counters()), handshakes=self.manager.handshakes)
+        counters = Counter(dict(self.core.counters(), handshakes=self.manager.handshakes))
         counters.update(self.local.counters.copy())
         return dict(counters)
 
