@@ -7,6 +7,7 @@ gives back, and the manager's thread completes any close that was begun. Each st
 
 import os
 import sys
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -103,6 +104,7 @@ class Runtime:
     ) -> None:
         random_bytes = random_bytes or auth.Entropy()
         self.options = options
+        self.opened_at = time.monotonic()
         self.closed = False
         #: A close has yet to say whether all was delivered. One that is interrupted leaves that to the next.
         self.owes_verdict = False
@@ -189,7 +191,7 @@ class Runtime:
             raise PeerLost(f"the endpoint {self.route} was aborted: {self.driver.failure}")
 
     def stats(self) -> dict[str, int]:
-        counters = Counter(dict(self.core.counters()), handshakes=self.manager.handshakes)
+        counters = Counter(dict(self.core.counters(), handshakes=self.manager.handshakes))
         counters.update(self.local.counters.copy())
         return dict(counters)
 

@@ -68,6 +68,7 @@ def take_reply(local: LocalEndpoint, session: Session, reply: Message, now: floa
     handshake.choice, exchange = choice, encryption.take_reply(handshake, reply)
     handshake.limits = local.agree(handshake.message.terms(), theirs)
     session.remote_id, session.peer_id = reply.from_id, theirs.endpoint_id
+    handshake.peer_features = theirs.features
     local.set_up(session, lambda transport: transport.join(session, reply, now))
     if not handshake.choice.usable:
         return no_transport(handshake)

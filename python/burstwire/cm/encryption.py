@@ -8,7 +8,7 @@ listener sees the bit without a key exchange, and challenges again.
 import os
 from collections.abc import Mapping
 
-from burstwire import _core, address
+from burstwire import _core
 from burstwire.cm.choice import Choice
 from burstwire.cm.local import LocalEndpoint
 from burstwire.cm.messages import MAX_PRIVATE_DATA, Feature, Field, Malformed, Message, Reason, clip
@@ -82,7 +82,7 @@ def take_challenge(local: LocalEndpoint, session: Session, challenge: Message) -
     if local.features & Feature.INSISTS:
         handshake.choice = _on_this_host(local, handshake.choice, "it would not be encrypted")
         handshake.unencrypted = AuthError(f"cannot connect to {handshake.dialled}: {_LISTENER_CANNOT}")
-        is_local = not session.route.is_ib and address.is_loopback(session.route.socket_address[0])
+        is_local = local.carrier(session.route).is_loopback(session.route)
         if not handshake.choice.usable or (private_data and not is_local):
             return handshake.unencrypted
         fields.update(handshake.choice.fields(with_reasons=False))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from burstwire import _core
 from burstwire.cm.choice import Choice
-from burstwire.cm.messages import Message, Terms
+from burstwire.cm.messages import Feature, Message, Terms
 from burstwire.cm.session import Session
 from burstwire.cm.transport import Carrier, Transport, Unusable
 from burstwire.params import Limits
@@ -36,7 +36,7 @@ class LocalEndpoint:
         random_bytes: Callable[[int], bytes],
     ) -> None:
         self.core, self.id, self.limits, self.secret = core, id, limits, secret
-        self.features = features
+        self.features = features | Feature.PATHS
         #: For tests: a key is replaced after 2 to this power packets, if that is sooner than usual.
         self.epoch_bits: int | None = None
         #: Gives its own address, which some carriers can change.

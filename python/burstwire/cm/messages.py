@@ -84,6 +84,8 @@ class Feature:
 
     #: It has a secret, and wants encryption.
     ENCRYPTS = 0x1
+    #: Its connections to a peer are one flow, and it answers path challenges.
+    PATHS = 0x2
     #: Nothing may leave the host in clear.
     INSISTS = 0x4
 

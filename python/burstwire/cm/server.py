@@ -76,6 +76,7 @@ def admit(
     reply = Message(Kind.REP, session.remote_id, session.id, fields, versions)
     session.handshake = handshake = Handshake(service.reserve(), reply, choice, local.agree(ours, theirs))
     handshake.first_route = origin
+    handshake.peer_features = theirs.features
     local.set_up(session, lambda transport: transport.answer(session, request))
     if not handshake.choice.usable:
         why = f"no transport works (as the listener sees it, {handshake.choice.explain()})"

@@ -63,6 +63,7 @@ class Handshake:
         self.limits = limits
         #: The peer's. A client keeps its own apart until it knows whether to encrypt that.
         self.private_data = self.own_private_data = b""
+        self.peer_features = 0
         #: On a client, the key exchange in its REQ, and the rest of the REQ that it is bound to.
         self.noise: _core.Noise | None = None
         self.prologue = b""

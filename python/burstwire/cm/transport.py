@@ -17,7 +17,7 @@ import os
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from burstwire import _core
+from burstwire import _core, address
 from burstwire.cm.messages import Malformed, Message
 from burstwire.cm.session import Session
 
@@ -126,6 +126,10 @@ class Carrier(Transport):
     def is_same_peer(self, dialled: _core.Route, source: _core.Route) -> bool:
         """Whether a packet from `source` comes from the address that was dialled."""
         return dialled.socket_address == source.socket_address
+
+    def is_loopback(self, route: _core.Route) -> bool:
+        """Whether nothing that is sent there leaves the host."""
+        return address.is_loopback(route.socket_address[0])
 
     def origin(self, source: _core.Route, request: Message) -> _core.Route:
         """The address by which a listener names the client whose REQ has come from `source`."""

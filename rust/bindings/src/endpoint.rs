@@ -40,7 +40,7 @@ struct Limits {
 /// This and `Details` are read by position. PyO3 lets go of the interpreter when it first reads a field by name,
 /// and a handshake must not.
 #[derive(FromPyObject)]
-struct Path(Route, u64, usize, Vec<usize>);
+struct Path(Route, u64, usize, Vec<usize>, u32);
 
 #[pyclass(frozen, module = "burstwire._core")]
 pub struct Endpoint {
@@ -84,6 +84,7 @@ fn event_tuple(py: Python<'_>, event: Event) -> PyResult<Py<PyAny>> {
             ("undelivered", Route(to), errno, message).into_py_any(py)
         }
         Event::Early { id, from } => ("early", id, Route(from)).into_py_any(py),
+        Event::Moved { id, to } => ("moved", id, Route(to)).into_py_any(py),
         Event::Lost { id, reason } => ("lost", id, reason.to_string()).into_py_any(py),
         Event::Released { id, lost, unreported } => ("released", id, lost, unreported).into_py_any(py),
         Event::WantsLane { id } => ("wants_lane", id).into_py_any(py),
@@ -277,8 +278,9 @@ impl Endpoint {
     }
 
     fn establish(&self, py: Python<'_>, id: u64, path: Path, details: Details) -> PyResult<Connection> {
-        let (Path(route, endpoint, initial_mtu, mtu_ladder), limits) = (path, details.limits.bind(py));
-        let path = PeerPath { route: route.0, endpoint, initial_mtu, mtu_ladder };
+        let (Path(route, endpoint, initial_mtu, mtu_ladder, features), limits) =
+            (path, details.limits.bind(py));
+        let path = PeerPath { route: route.0, endpoint, initial_mtu, mtu_ladder, features };
         let [window, max_message_size] =
             ["window", "max_message_size"].map(|name| limits.getattr(name)?.extract());
         let terms = Terms { window: window?, max_message_size: max_message_size? };

@@ -32,6 +32,9 @@ class Verbs(Carrier):
     def obstacle(self, route: _core.Route | None) -> str | None:
         return self._core.fabric_problem()
 
+    def is_loopback(self, route: _core.Route) -> bool:
+        return False
+
     def carries(self, route: _core.Route) -> bool:
         return route.is_ib
 

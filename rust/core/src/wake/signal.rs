@@ -48,13 +48,19 @@ impl Signal {
         self.word.load(SeqCst) & !SLEEPER
     }
 
+    pub fn has_changed_since(&self, ticket: u32) -> bool {
+        self.count() != ticket & !SLEEPER
+    }
+
     pub fn arm(&self) -> u32 {
         self.word.fetch_or(SLEEPER, SeqCst) | SLEEPER
     }
 
-    /// Returns whether a signal of the operating system ended the sleep.
+    /// Returns whether a signal of the operating system ended the sleep. The ticket may be a mere `count`, which
+    /// spares `notify` its system call if it never comes to this.
     pub fn sleep(&self, ticket: u32, timeout_ns: u64) -> bool {
-        futex::wait(&self.word, ticket, timeout_ns)
+        let is_armed = ticket & SLEEPER != 0 || self.arm() == ticket | SLEEPER;
+        is_armed && futex::wait(&self.word, ticket | SLEEPER, timeout_ns)
     }
 
     pub fn observe(&self, observer: Arc<dyn Observer>) {

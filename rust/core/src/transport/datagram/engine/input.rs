@@ -1,10 +1,11 @@
 //! Packets and faults coming in from the devices.
 
+use super::migration::other_route;
 use super::{Engine, Event};
 use crate::Error;
 use crate::sys::time::MILLISECOND;
 use crate::transport::datagram::device::{Address, Fault};
-use crate::transport::datagram::reliable::Malformed;
+use crate::transport::datagram::reliable::{Malformed, Path};
 use crate::transport::datagram::sealing::Refusal;
 use crate::transport::datagram::wire::{self, Ack, Body, Packet, Sealed};
 use crate::transport::protection::TAG;
@@ -13,7 +14,7 @@ const MAX_CONTROL: usize = 2048;
 const SHORTEST_EPOCH: u64 = 10 * MILLISECOND;
 const LONGEST_EPOCH: u64 = 500 * MILLISECOND;
 
-/// How many connections are sending to us hard. They share one receive buffer.
+/// How many flows are sending to us hard. They share one receive buffer.
 #[derive(Default)]
 pub(super) struct Senders {
     epoch: u64,
@@ -54,6 +55,7 @@ impl Engine {
             any |= !arrivals.is_empty() || !faults.is_empty();
             for mut arrival in arrivals.drain(..) {
                 self.senders.advance(arrival.len, self.queue_pairs[queue_pair].limits.receive_capacity, now);
+                self.unanswered.on_heard(&arrival.from);
                 let from = arrival.from;
                 for datagram in arrival.datagrams() {
                     self.stats.packets_received += 1;
@@ -126,29 +128,45 @@ impl Engine {
         if !std::mem::replace(&mut entry.queued, true) {
             self.runnable.push_back(id);
         }
+        let mut peer = entry.peer.and_then(|key| self.peers.get(key));
         let early = !entry.established && !std::mem::replace(&mut entry.reported_early, true);
         let ack = match body {
             Body::Data { .. } | Body::Ack(_) if !entry.has_streams() => return Err(Malformed),
             Body::Control(_) => return Err(Malformed),
             Body::Data { data, ack, payload } => {
                 if data.ack_now {
-                    self.senders.note(&mut entry.sending_epoch);
+                    // Each connection of release 0.1.0 is a flow of its own, and takes a whole budget.
+                    let shared = peer.as_mut().filter(|peer| peer.has_paths);
+                    self.senders
+                        .note(shared.map_or(&mut entry.sending_epoch, |peer| &mut peer.sending_epoch));
                 }
                 entry.channel.on_data(data, payload, now, &mut self.blocks)?;
                 ack
             }
             Body::Ack(ack) => Some(ack),
-            Body::Ping { .. } | Body::Pong { .. } | Body::Reset { .. } => None,
+            _ => None,
         };
         if let Some(ack) = ack {
-            entry.channel.on_ack(&Ack::parse(ack).ok_or(Malformed)?, now, &mut self.blocks)?;
+            let ack = Ack::parse(ack).ok_or(Malformed)?;
+            match peer {
+                Some(peer) => entry.channel.on_ack(&ack, &mut peer.path, now, &mut self.blocks)?,
+                // It has sent nothing yet, but the peer may already have stopped reading.
+                None => entry.channel.on_ack(&ack, &mut Path::default(), now, &mut self.blocks)?,
+            }
         }
         let remote_id = entry.remote_id;
+        if let Some(route) = other_route(&entry.route, from) {
+            self.on_stray(id, route, now);
+        }
         if early {
             self.report(Event::Early { id, from: *from });
         }
         match body {
             Body::Ping { .. } => self.send_packet(*from, wire::pong(remote_id, datagram.len() as u32), 0, id),
+            Body::PathChallenge(number) => {
+                self.send_packet(*from, wire::path_response(remote_id, number), 0, id)
+            }
+            Body::PathResponse(number) => self.on_path_response(id, number, now),
             Body::Pong { size } => self.on_pong(id, size as usize, now),
             Body::Reset { endpoint, .. } => self.on_reset(id, Some(endpoint)),
             _ => {}
@@ -184,7 +202,10 @@ impl Engine {
                     }
                     // Our own id in the quote shows that the report comes from the path, and not from a stranger.
                     Some(Packet { id, body: Body::Ping { reply_to } })
-                        if self.entries.get(&reply_to).is_some_and(|entry| entry.remote_id == id) =>
+                        if self.entries.get(&reply_to).is_some_and(|entry| {
+                            // A report from an address that the peer has left is no news of the peer.
+                            entry.remote_id == id && entry.route.socket() == to.socket()
+                        }) =>
                     {
                         self.on_undelivered(reply_to, errno, true);
                     }
