@@ -7,7 +7,7 @@ export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 unexport CONDA_PREFIX
 OVER_VERBS := tests/rdma/test_transport.py::test_the_suites_pass_over_verbs
 
-.PHONY: demo build test test-host test-conformance test-verbs test-others test-rdma test-release releases soak loom fuzz lint bench wheel check-package clean
+.PHONY: demo build test test-host test-conformance test-verbs test-tcp test-encrypted test-others test-rdma test-release releases soak loom fuzz lint bench wheel check-package clean
 
 demo: build
 	$(BIN)/burstwire perf
@@ -29,13 +29,18 @@ test-conformance: build $(VENV)/.test
 test-verbs: build $(VENV)/.test
 	$(BIN)/pytest $(OVER_VERBS)
 
+test-tcp: build $(VENV)/.test
+	$(BIN)/pytest tests/conformance tests/scenarios --transport tcp
+
+test-encrypted: build $(VENV)/.test
+	$(BIN)/pytest tests/conformance tests/scenarios --transport udp --transport tcp --encrypt -k 'not asyncio and not uvloop'
+
 test-rdma: build $(VENV)/.test
 	$(BIN)/pytest tests/rdma
 
 test-release: build releases $(VENV)/.test
 	$(BIN)/pytest tests/release
 
-# What CI runs on one core while `test-verbs` has the other.
 test-others:
 	$(MAKE) --jobs=1 --assume-old=build test-release loom
 	$(BIN)/pytest benches --benchmark-disable --quiet
@@ -51,7 +56,7 @@ loom:
 
 FUZZ_SECONDS ?= 600
 fuzz: build $(VENV)/.test
-	for target in packets ring; do \
+	for target in packets ring frames; do \
 		cargo +nightly fuzz run --fuzz-dir rust/fuzz -O -a -s none $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 -timeout=60 || exit 1; \
 	done
@@ -75,6 +80,7 @@ bench: build releases $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benches.dask_comm
 	$(BIN)/python -m benches.release
 	$(BIN)/python -m benches.death
+	$(BIN)/python -m benches.tls
 
 wheel: $(VENV)/.package
 	.ci/build-wheel

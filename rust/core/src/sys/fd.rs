@@ -51,7 +51,8 @@ impl Drop for Fd {
     }
 }
 
-/// Sleeps until one of the descriptors is readable or has an error, and returns the `poll` events of each.
+/// Sleeps until one of the descriptors is readable or has an error, and returns the `poll` events of each. A negative
+/// descriptor is left out.
 pub fn poll<const N: usize>(descriptors: [RawFd; N], timeout_ns: u64) -> io::Result<[i16; N]> {
     let mut entries = descriptors.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
     let timeout = timespec(timeout_ns);
@@ -81,14 +82,6 @@ impl Timer {
     pub fn raw(&self) -> RawFd {
         self.0.raw()
     }
-}
-
-/// Sleeps until one of the descriptors is readable.
-pub fn await_readable(descriptors: [Option<RawFd>; 2]) {
-    let mut set =
-        descriptors.map(|fd| libc::pollfd { fd: fd.unwrap_or(-1), events: libc::POLLIN, revents: 0 });
-    // SAFETY: the kernel writes only within the two entries.
-    unsafe { libc::poll(set.as_mut_ptr(), 2, -1) };
 }
 
 pub struct Epoll(Fd);

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::socket::Socket;
 use super::sockets::Sockets;
-use crate::sys::fd::{Timer, await_readable};
+use crate::sys::fd::{Timer, poll};
 use crate::sys::time::{MICROSECOND, MILLISECOND, NEVER};
 use crate::transport::liveness::Keepalive;
 use crate::wake::watch::Poller;
@@ -145,9 +145,9 @@ impl Sockets {
                 let next = schedule.next_timer();
                 schedule.set_alarm(next);
             }
-            let descriptors = [Some(timer.raw()), (!schedule.is_leased).then(|| epoll.raw())];
+            let descriptors = [timer.raw(), if schedule.is_leased { -1 } else { epoll.raw() }];
             drop(schedule);
-            await_readable(descriptors);
+            poll(descriptors, NEVER).ok();
         }
     }
 

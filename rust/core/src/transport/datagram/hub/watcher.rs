@@ -1,4 +1,5 @@
-//! A caller that sleeps alone, or beside threads that have long been asleep, is woken by the socket itself, and not by way of the I/O thread.
+//! A caller that sleeps alone, or beside threads that have long been asleep, is woken by the socket itself, and
+//! not by way of the I/O thread.
 //!
 //! This caller, the watcher, keeps the lease while it sleeps. The thread is then left with the engine's timers.
 //! A caller that starts to poll dismisses the watcher, which every datagram would otherwise wake in vain.
