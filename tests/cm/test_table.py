@@ -131,7 +131,10 @@ class TwoEnds(RuleBasedStateMachine):
             return
         ends = self.client, self.server
         gave_up = any(end.done[Action.ABANDON] or end.closed for end in ends)
-        for _ in range(5):
+        for turn in range(7):
+            # A client that has given its DREQ up is silent for the time-wait, and then refuses the REP.
+            if turn == 5 and self.client.state is State.TIME_WAIT:
+                self.feed(self.client, Input.TIMEOUT)
             for end in ends:
                 if end.state in RETRYING:
                     self.feed(end, Input.TIMEOUT)
@@ -141,6 +144,18 @@ class TwoEnds(RuleBasedStateMachine):
         assert not {end.state for end in ends} & RETRYING
         if self.accepts and not gave_up:
             assert self.client.state is self.server.state is State.ESTABLISHED
+
+
+def test_a_listener_that_missed_both_the_rtu_and_every_dreq_stops_repeating_itself():
+    pair = TwoEnds()
+    pair.connect(accepts=True)
+    for side in "server", "client":
+        pair.carry(side=side, index=0, fate="deliver")
+    pair.close(side="client")
+    pair.timer(side="client", event=Input.GIVE_UP)
+    pair.server.inbox.clear()
+    pair.teardown()
+    assert (pair.server.state, pair.server.done[Action.ABANDON]) == (State.TIME_WAIT, 1)
 
 
 TestTwoEnds = TwoEnds.TestCase
