@@ -39,7 +39,7 @@ class BurstwireComm(Comm):
 
     @property
     def extra_info(self) -> dict[str, object]:
-        return {"transport": self._conn.transport, "encrypted": self._conn.encrypted}
+        return {"transport": self._conn.transport} | ({"encrypted": True} if self._conn.encrypted else {})
 
     async def read(self, deserializers: Any = None) -> Any:
         try:

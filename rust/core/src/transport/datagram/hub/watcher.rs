@@ -39,7 +39,7 @@ impl Observer for Waker {
 
 #[derive(Default)]
 pub(super) struct Watcher {
-    /// `None` in virtual time.
+    /// `None` in virtual time, and once the hub has stopped.
     waker: Option<Arc<Waker>>,
     pub is_watching: bool,
     /// A watcher has yet to come back from the kernel, though it may have been dismissed.
@@ -86,10 +86,10 @@ impl Watcher {
         }
     }
 
-    /// After this the socket may be closed.
+    /// After this the socket may be closed, and nobody watches again.
     pub fn dismiss_and_wait(&mut self) {
         self.dismiss();
-        self.waker.iter().for_each(|waker| drop(lock(&waker.in_poll)));
+        self.waker.take().into_iter().for_each(|waker| drop(lock(&waker.in_poll)));
     }
 }
 
