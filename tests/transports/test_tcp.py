@@ -51,7 +51,7 @@ def test_auto_takes_tcp_when_udp_does_not_get_through(hosts, firewall):
     listener, port = theirs.listen(), split(theirs.address)[1]
     FIREWALLS[firewall](near, far)
     for _ in range(3):
-        dialled = ours.connect(f"{far.ipv4}:{port}", timeout=1)
+        dialled = ours.connect(f"{far.ipv4}:{port}", timeout=PATIENCE)
         accepted = listener.accept(timeout=PATIENCE)
         assert dialled.transport == accepted.transport == "tcp"
         assert "UDP" in dialled.stats()["passed_over"]["udp"]
@@ -130,8 +130,8 @@ def test_a_web_server_is_not_burstwire(isolated, stack, transport):
     stack.enter_context(server)
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     stack.callback(server.shutdown)
-    with pytest.raises(bw.Unreachable, match="not burstwire"):
-        endpoint.connect("127.0.0.1:7000", timeout=2)
+    with pytest.raises(bw.Unreachable, match=r"of 127\.0\.0\.1 is not burstwire"):
+        endpoint.connect("127.0.0.1:7000", timeout=PATIENCE)
     assert endpoint.stats()["tcp_sockets"] == 0
 
 

@@ -125,7 +125,7 @@ fn script(input: &mut Input) {
     peer.frame(2, &ID.to_le_bytes(), 8);
 
     let establish = || {
-        let path = PeerPath { route, endpoint: 2, initial_mtu: 1024, mtu_ladder: vec![1024] };
+        let path = PeerPath { route, endpoint: 2, initial_mtu: 1024, mtu_ladder: vec![1024], features: 0 };
         let connection = endpoint.establish(ID, "connection", "tcp", path, TERMS).ok()?;
         Some(End { connection, sent: Vec::new(), received: 0, failure: None })
     };
