@@ -53,7 +53,8 @@ def measure(jobs, link, seconds, environments, build, places):
 def main():
     version = list(builds.RELEASES)[-1]
     contest = duel.Duel(__doc__, version)
-    environments, shares = {duel.OURS: {}, version: builds.environment(version)}, []
+    quiet = {"PYTHONWARNINGS": "ignore:BURSTWIRE_ENCRYPT"}  # A variable that 0.1.0 does not know.
+    environments, shares = {duel.OURS: {}, version: builds.environment(version) | quiet}, []
     for transport, link in LINKS.items():
         if link == "veth" and (obstacle := links.no_namespaces()):
             print(f"Skipped {transport}: it {obstacle}", file=sys.stderr)
