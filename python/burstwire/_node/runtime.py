@@ -218,7 +218,8 @@ class Runtime:
             return
         if self.owes_verdict or not self.is_gone:
             self.conclude(timeout)
-        self._check_not_failed()
+        else:
+            self._check_not_failed()
 
     def conclude(self, timeout: float | None) -> None:
         """Closes, and raises if anything is unconfirmed, even if another close has said so."""

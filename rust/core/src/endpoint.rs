@@ -72,7 +72,8 @@ impl Endpoint {
         shm: Option<Arc<Host>>,
         config: Config,
     ) -> io::Result<Arc<Self>> {
-        if !reserve::replenish() {
+        reserve::replenish();
+        if !reserve::is_ample() {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
         let (fabric, queue_pair) = verbs.unzip();

@@ -53,14 +53,6 @@ pub(crate) fn interface_name(index: u32) -> Option<String> {
     Some(std::ffi::CStr::from_bytes_until_nul(&name).ok().filter(|_| found)?.to_str().ok()?.into())
 }
 
-/// A number that nobody can guess. `None` if the system has none to give.
-pub(crate) fn random() -> Option<u64> {
-    let mut number = 0u64;
-    // SAFETY: the kernel writes at most the 8 bytes of `number`.
-    let len = unsafe { libc::syscall(libc::SYS_getrandom, &raw mut number, 8, libc::GRND_NONBLOCK) };
-    (len == 8).then_some(number)
-}
-
 pub(crate) fn is_main_thread() -> bool {
     thread_local! {
         /// The answer, and the generation for which it holds: a `fork` makes its caller the main thread.

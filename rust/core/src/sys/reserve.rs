@@ -25,8 +25,8 @@ pub fn has_headroom(len: usize) -> bool {
     Mapping::private(len.saturating_add(HEADROOM)).is_ok()
 }
 
-/// Makes the reserve whole, if there is memory to spare. Returns whether there is.
-pub fn replenish() -> bool {
+/// Makes the reserve whole, if there is memory to spare.
+pub fn replenish() {
     for place in RESERVE.iter().filter(|place| place.load(Relaxed).is_null() && has_headroom(PIECE)) {
         let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: the kernel chooses the address, so nothing that exists is replaced.
@@ -35,6 +35,10 @@ pub fn replenish() -> bool {
             unmap(place.swap(piece, Relaxed));
         }
     }
+}
+
+/// Whether the reserve is whole, and the program has memory beside it.
+pub fn is_ample() -> bool {
     has_headroom(0) && RESERVE.iter().all(|place| !place.load(Relaxed).is_null())
 }
 

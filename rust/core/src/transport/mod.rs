@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 pub mod datagram;
+mod lease;
 mod liveness;
 pub mod noise;
 pub mod protection;
@@ -155,7 +156,7 @@ impl Link {
         match self {
             Self::Shm(.., segment) => segment.sleep(interest, ticket, timeout_ns),
             Self::Datagram(link) | Self::Rdma(link, _) => link.sleep(ticket, timeout_ns),
-            Self::Tcp(link, socket) => socket.sockets.parked(|| link.signal.sleep(ticket, timeout_ns)),
+            Self::Tcp(link, socket) => socket.sockets.sleep(&link.signal, ticket, timeout_ns),
         }
     }
 

@@ -14,21 +14,16 @@ use crate::sys::fair::FairMutex;
 use crate::sys::fd::{Epoll, Timer};
 use crate::sys::time::{Clock, MICROSECOND, NEVER};
 use crate::transport::datagram::engine::{Engine, Pace, Stream};
+use crate::transport::lease::{BUSY_POLL_GAP, LEASE, RENEW_BEFORE, SHORT_LEASE};
 use crate::wake::signal::Signal;
 use crate::wake::watch::Poller;
 use crate::{Error, Result};
 
-const LEASE: u64 = 300 * MICROSECOND;
-/// While messages are held, or other threads have lately depended on the polling.
-const SHORT_LEASE: u64 = 100 * MICROSECOND;
 /// A thread that has been parked for longer, as a blocked sender is, neither shortens the others' leases
 /// nor keeps them from watching.
 const LIVELY_FOR: u64 = 2000 * MICROSECOND;
 /// The connection manager's, which must outlast its work in Python between two polls.
 const MANAGER_LEASE: u64 = 1000 * MICROSECOND;
-const RENEW_BEFORE: u64 = 30 * MICROSECOND;
-/// A caller that polls twice within this time is busy-polling, and takes the lease.
-const BUSY_POLL_GAP: u64 = 50 * MICROSECOND;
 /// A write this large takes the lease, so that its acks do not wake the I/O thread.
 const LONG_WRITE: u64 = 128 << 10;
 /// A write below this size is likely to be followed by more, which will be packed with it.

@@ -10,17 +10,14 @@ use super::socket::{News, Socket};
 use crate::buffer::SendBuffer;
 use crate::record::{Reader, Sending, Sink, Source, Target, Writer};
 use crate::sys::time::MICROSECOND;
+use crate::transport::lease::{BURST_GAP, HOLD_TIME, UNTIMED_WRITES};
 use crate::wake::wait::Step;
 use crate::{Error, Result};
 
-/// Writes closer together than this are a burst. Large ones may be further apart.
-const BURST_GAP: u64 = 5 * MICROSECOND;
+/// The `BURST_GAP` of large writes.
 const LARGE_BURST_GAP: u64 = 20 * MICROSECOND;
-/// Packed messages leave when the first is this old, or when they nearly fill a frame.
-const HOLD_TIME: u64 = 65 * MICROSECOND;
+/// Packed messages of this many bytes nearly fill a frame.
 const HOLD_BYTES: usize = 56 << 10;
-/// How many writes may join held ones without a look at the clock. The lease's timer bounds their wait.
-const UNTIMED_WRITES: u64 = 15;
 /// A caller that moves this much without waiting serves the other sockets too, and keeps its lease.
 const ATTEND_EVERY: u64 = 16 << 10;
 

@@ -9,16 +9,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use super::socket::Socket;
 use super::sockets::Sockets;
 use crate::sys::fd::{Timer, poll};
-use crate::sys::time::{MICROSECOND, MILLISECOND, NEVER};
+use crate::sys::time::{MILLISECOND, NEVER};
+use crate::transport::lease::{BUSY_POLL_GAP, LEASE, RENEW_BEFORE, SHORT_LEASE};
 use crate::transport::liveness::Keepalive;
 use crate::wake::watch::Poller;
 
-const LEASE: u64 = 300 * MICROSECOND;
-/// While messages are held, or other threads depend on the polling.
-const SHORT_LEASE: u64 = 100 * MICROSECOND;
-const RENEW_BEFORE: u64 = 30 * MICROSECOND;
-/// A caller that polls twice within this time takes the lease. It then serves the other sockets this often.
-const BUSY_POLL_GAP: u64 = 50 * MICROSECOND;
 const ACK_DELAY: u64 = 5 * MILLISECOND;
 const SWEEP_EVERY: u64 = 25 * MILLISECOND;
 
@@ -242,14 +237,6 @@ impl Sockets {
         let mut schedule = self.schedule.lock();
         schedule.keepalive.start(self.hub.clock.now());
         schedule.keep_timers();
-    }
-
-    /// Has the thread poll in the caller's place while that sleeps.
-    pub fn parked<R>(&self, sleep: impl FnOnce() -> R) -> R {
-        self.park();
-        let result = sleep();
-        self.unpark();
-        result
     }
 }
 

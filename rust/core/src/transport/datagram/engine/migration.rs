@@ -6,8 +6,9 @@
 
 use std::cmp::Reverse;
 
+use ring::rand::{SystemRandom, generate};
+
 use super::{Engine, Event, Timer};
-use crate::sys;
 use crate::sys::time::{MILLISECOND, SECOND};
 use crate::transport::datagram::device::Address;
 use crate::transport::datagram::wire;
@@ -48,6 +49,11 @@ impl Migration {
     }
 }
 
+/// `None` if the system gives no random bytes.
+fn random() -> Option<u64> {
+    generate(&SystemRandom::new()).ok().map(|bytes| u64::from_le_bytes(bytes.expose()))
+}
+
 /// The route that a packet `from` there would replace `route` with, if the two differ.
 #[inline]
 pub(super) fn other_route(route: &Address, from: &Address) -> Option<Address> {
@@ -71,7 +77,7 @@ impl Engine {
             validation.is_owed |= validation.to == to;
         } else if peer.has_paths
             && now >= migration.resting_until
-            && let Some((old_number, new_number)) = sys::random().zip(sys::random())
+            && let Some((old_number, new_number)) = random().zip(random())
         {
             let (is_proved, is_owed, rounds_left) = (false, true, NEW_PATH_ROUNDS);
             migration.validation = Some(Validation {

@@ -3,25 +3,19 @@
 use std::cmp::Reverse;
 
 use super::{Engine, Entry, Timer};
-use crate::sys::time::MICROSECOND;
 use crate::transport::datagram::completion::{QueuePair, Train};
 use crate::transport::datagram::device::Address;
 use crate::transport::datagram::reliable::{Integrity, Path, Shape};
 use crate::transport::datagram::sealing::Protection;
 use crate::transport::datagram::wire::{self, MIN_MTU};
+use crate::transport::lease::{BURST_GAP, HOLD_TIME, UNTIMED_WRITES};
 
 const MAX_OUTBOX: usize = 32768;
 /// The trains that one connection sends before the next has its turn, and that one round sends in all.
 const TURN: usize = 4;
 const ROUND: usize = 64;
-/// Writes closer together than this are a burst, and are packed.
-const BURST_GAP: u64 = 5 * MICROSECOND;
-/// Packed messages leave when the first is this old, or when they would fill a train.
-const HOLD_TIME: u64 = 65 * MICROSECOND;
+/// Packed messages of this many bytes would fill a train.
 const HOLD_BYTES: u64 = 56 << 10;
-
-/// How many writes may join held ones without a look at the clock. The lease's timer bounds their wait.
-const UNTIMED_WRITES: u64 = 15;
 
 /// A packet that belongs to no stream.
 pub(super) struct Outgoing {
