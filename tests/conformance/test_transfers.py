@@ -304,9 +304,11 @@ def test_what_has_happened_cannot_be_cancelled(pair):
 def test_racing_cancels_agree_with_the_reader_on_what_was_sent(world, read_ahead):
     near, far = world.pair(window=WINDOW, read_ahead=read_ahead)
     reading = world.far.start(lambda: [fingerprint(message) for message in far])
-    draw, accepted, rounds = random.Random(1), [], world.scaled(48)
-    for number in range(rounds):
-        messages = [payload(draw.choice(SIZES), 3 * number + index) for index in range(3)]
+    draw, accepted, rounds, least = random.Random(1), [], 0, world.scaled(48)
+    # A quick reader can win every race for a while, so this goes on until a cancel has won one.
+    while rounds < least or (len(accepted) == 3 * rounds and rounds < 100 * least):
+        messages = [payload(draw.choice(SIZES), 3 * rounds + index) for index in range(3)]
+        rounds += 1
         transfers = [near.isend(message) for message in messages]
         cancelled = [it for it in draw.sample(transfers, 3) if cancel_after(it, draw.choice(HEAD_STARTS))]
         for transfer, message in zip(transfers, messages, strict=True):
