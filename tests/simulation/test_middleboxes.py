@@ -41,6 +41,36 @@ def test_old_connections_follow_while_only_a_new_one_talks(two_nodes):
     echo(near, far, *old)
 
 
+def test_a_round_trip_that_a_stop_has_stretched_does_not_hold_up_the_move(two_nodes):
+    near, far, [(client, server)] = two_nodes(1, peer_timeout=4)
+    near.stopped_until = near.cluster.now + SECOND // 2
+    server.send(b"the first sample", timeout=0)
+    far.run_for(SECOND)
+    assert server.stats()["round_trip_ns"] > 300 * MILLISECOND
+    near.cluster.network.rebind(1, 2, OUTSIDE)
+    client.send(b"moved", timeout=0)
+    near.run_for(2 * SECOND)
+    assert far.runtime.stats()["peers_moved"] == 1
+
+
+def test_a_listener_that_holds_its_gil_in_the_handshake_confirms_to_the_new_address(two_nodes):
+    near, far, _ = two_nodes(0)
+
+    def hold_gil(_request):
+        far.busy_until = near.cluster.now + 30 * SECOND
+
+    listener = far.listen(hold_gil)
+    attempt = near.dial(2)
+    near.run_for(MILLISECOND)
+    client = attempt.take()
+    near.cluster.network.rebind(1, 2, OUTSIDE)
+    client.send(b"early", timeout=0)
+    near.run_for(35 * SECOND)
+    server = listener.accept(timeout=0)
+    assert server.recv(timeout=0) == b"early"
+    echo(near, far, client, server)
+
+
 def test_the_end_of_a_connection_goes_to_the_new_address(two_nodes):
     near, far, [(client, server)] = two_nodes(1)
     near.cluster.network.rebind(1, 2, OUTSIDE)

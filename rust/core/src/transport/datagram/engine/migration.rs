@@ -70,7 +70,15 @@ impl Engine {
     /// A genuine packet of this connection has come by another route than its own.
     #[cold]
     pub(super) fn on_stray(&mut self, id: u64, to: Address, now: u64) {
-        let Some((key, peer)) = self.peer_of(id) else { return };
+        let Some((key, peer)) = self.peer_of(id) else {
+            // Until it is established it sends only acks. Those go back as pongs do, and `establish` undoes this.
+            return self
+                .entries
+                .get_mut(&id)
+                .filter(|entry| !entry.established)
+                .into_iter()
+                .for_each(|entry| entry.route = to);
+        };
         let migration = &mut peer.migration;
         migration.stray = Some(to);
         if let Some(validation) = &mut migration.validation {
@@ -125,8 +133,10 @@ impl Engine {
         let new = is_owed.then_some((validation.to, validation.new_number));
         let (remote_id, via) = (entry.remote_id, validation.via);
         let rtt = &peer.path.rtt;
-        let longest = LONGEST_ROUND.max(2 * rtt.least);
-        let round = if rtt.smoothed == 0 { longest } else { rtt.pto().clamp(SHORTEST_ROUND, longest) };
+        let pace =
+            if rtt.smoothed == 0 { LONGEST_ROUND } else { rtt.pto().clamp(SHORTEST_ROUND, LONGEST_ROUND) };
+        // An answer to any round counts, so only the last has to wait out a long path.
+        let round = if rounds_left == 0 { pace.max(2 * rtt.least) } else { pace };
         (validation.rounds_left, validation.due) = (rounds_left, now + round);
         self.timers.push(Reverse((validation.due, Timer::Migration(key))));
         peer.migration.validation = Some(validation);
