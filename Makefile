@@ -81,6 +81,7 @@ bench: build releases $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benches.release
 	$(BIN)/python -m benches.death
 	$(BIN)/python -m benches.tls
+	$(BIN)/python -m benches.crowds
 
 wheel: $(VENV)/.package
 	.ci/build-wheel

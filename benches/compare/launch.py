@@ -44,9 +44,8 @@ def _mpirun():
 
 def run(library, link, places, jobs, seconds, connections, env=None):
     """The result of each of `jobs`, from two fresh processes that have `env` added to their environment."""
-    environment = (
-        os.environ | {"BURSTWIRE_SECRET": secrets.token_hex(), "BURSTWIRE_ENCRYPT": "0"} | (env or {})
-    )
+    environment = os.environ | {"BURSTWIRE_SECRET": secrets.token_hex(), "BURSTWIRE_ENCRYPT": "0"}
+    environment |= (LINKS[link].env or {}) | (env or {})
     patience = 120 + 20 * seconds * sum(job.effort for job in jobs) + connections / 50
 
     def worker(place, address=None, launcher=()):

@@ -91,12 +91,16 @@ class Link(NamedTuple):
     obstacle: Callable = lambda: None
     same_host: bool = False
     one_core: bool = False
+    #: Variables for both workers.
+    env: dict | None = None
 
 
 LINKS = {
     "host": Link(one_host, same_host=True),
     "one-core": Link(one_host, same_host=True, one_core=True),
     "veth": Link(lambda: netns.pair(mtu=1500), no_namespaces),
+    # What a host with Linux's default limits grants a UDP socket. TCP's own buffers are not bound by those.
+    "capped": Link(lambda: netns.pair(mtu=1500), no_namespaces, env={"BURSTWIRE_SOCKET_BUFFER": "212992"}),
     "lossy": Link(lossy, no_namespaces),
     "far": Link(far, no_delay_line),
 }

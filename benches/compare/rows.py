@@ -133,6 +133,7 @@ BULK_64K, BULK_1M, BULK_64M = (Job("bulk", size) for size in (64 * KiB, MiB, 64 
 LOSSY_PING = Job("pingpong", 64, pace=4000)
 # One timeout in a warm-up would cut the timed run to a few messages, so all move the same amount.
 LOSSY_BULK = Job("bulk", MiB, pace=1600)
+AS_TCP = (goal(1, TCP), goal(1, DEFAULT_TCP))
 SELECT = Job("select-crowded", 64)
 IDLE = Job("idle", 64, effort=10, pace=1000)
 
@@ -156,14 +157,20 @@ ROWS = (
     *section(
         "UDP across a veth pair",
         Row("veth-latency", "64 B latency", "veth", PING, P50, (*VETH, POLLED, UDP_POLLED),
-            (floor(2, ZMQ), goal(1.5, POLLED))),
+            (floor(2, ZMQ), goal(1, POLLED))),
         Row("veth-p99", "64 B latency, p99", "veth", PING, P99, (*VETH, POLLED)),
         Row("veth-rate", "64 B rate", "veth", STREAM, RATE, VETH, (floor(2, ZMQ), goal(6, ZMQ))),
         Row("veth-rate-many", "64 B rate in batches", "veth", BATCHES, RATE, VETH),
-        Row("veth-64KiB", "64 KiB", "veth", BULK_64K, BANDWIDTH, VETH),
+        Row("veth-64KiB", "64 KiB", "veth", BULK_64K, BANDWIDTH, VETH, AS_TCP),
         Row("veth-1MiB", "1 MiB", "veth", BULK_1M, BANDWIDTH, (*VETH, UDP_TRAINS),
-            (floor(0.5, ZMQ), goal(1, ZMQ))),
-        Row("veth-64MiB", "64 MiB", "veth", BULK_64M, BANDWIDTH, (*VETH, UDP_TRAINS), (goal(3, ZMQ),)),
+            (floor(0.5, ZMQ), goal(1, ZMQ), *AS_TCP)),
+        Row("veth-64MiB", "64 MiB", "veth", BULK_64M, BANDWIDTH, (*VETH, UDP_TRAINS),
+            (goal(3, ZMQ), *AS_TCP)),
+    ),
+    *section(
+        "The same with `socket_buffer=212992`",
+        *(Row(f"capped-{label(job.size).replace(' ', '')}", label(job.size), "capped", job, BANDWIDTH,
+              (TCP, DEFAULT_TCP), AS_TCP) for job in (BULK_64K, BULK_1M, BULK_64M)),
     ),
     *section(
         "1% loss each way, offloads off",
@@ -175,7 +182,8 @@ ROWS = (
     *section(
         "A 10 ms round trip with 0.1% loss each way",
         Row("far-latency", "64 B round trip", "far", Job("pingpong", 64, pace=200), TRIP_P50, (DEFAULT_TCP,)),
-        Row("far-1MiB", "1 MiB", "far", Job("bulk", MiB, effort=12), BANDWIDTH, (DEFAULT_TCP, TCP)),
+        Row("far-1MiB", "1 MiB", "far", Job("bulk", MiB, effort=12), BANDWIDTH, (DEFAULT_TCP, TCP),
+            (goal(1, DEFAULT_TCP),)),
     ),
     *section(
         "Many connections",

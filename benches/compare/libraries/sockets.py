@@ -13,15 +13,20 @@ class Tcp(Channel):
     """A blocking socket with no framing. Streams use Nagle's algorithm and a buffered reader."""
 
     def __init__(self, end, congestion=b"cubic"):
-        if end.address is None:
-            with socket.create_server((end.host, 0)) as listener:
-                end.announce(f"{end.host}:{listener.getsockname()[1]}")
-                self.socket = listener.accept()[0]
-        else:
-            self.socket = socket.create_connection(end.address.split(":"))
+        self.socket = socket.socket()
+        # Chosen after the handshake, it would keep the pacing of the system's default.
         if congestion:
             with contextlib.suppress(OSError):  # The system may not offer it.
                 self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, congestion)
+        if end.address is None:
+            with self.socket as listener:
+                listener.bind((end.host, 0))
+                listener.listen()
+                end.announce(f"{end.host}:{listener.getsockname()[1]}")
+                self.socket = listener.accept()[0]
+        else:
+            host, port = end.address.split(":")
+            self.socket.connect((host, int(port)))
         self._no_delay(True)
         self.send, self.close = self.socket.sendall, self.socket.close
 
