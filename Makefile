@@ -6,6 +6,8 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 unexport CONDA_PREFIX
 OVER_VERBS := tests/rdma/test_transport.py::test_the_suites_pass_over_verbs
+ON_LANES := --transport udp --lanes -k 'not uvloop' tests/scenarios/test_large_messages.py \
+	$(foreach name,messages transfers read_ahead timeouts closing,tests/conformance/test_$(name).py)
 
 .PHONY: demo build test test-host test-conformance test-verbs test-tcp test-encrypted test-others test-rdma test-release releases soak loom fuzz lint bench wheel check-package clean
 
@@ -31,9 +33,11 @@ test-verbs: build $(VENV)/.test
 
 test-tcp: build $(VENV)/.test
 	$(BIN)/pytest tests/conformance tests/scenarios --transport tcp
+	$(BIN)/pytest $(ON_LANES)
 
 test-encrypted: build $(VENV)/.test
 	$(BIN)/pytest tests/conformance tests/scenarios --transport udp --transport tcp --encrypt -k 'not asyncio and not uvloop'
+	$(BIN)/pytest $(ON_LANES) --encrypt
 
 test-rdma: build $(VENV)/.test
 	$(BIN)/pytest tests/rdma

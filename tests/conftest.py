@@ -26,6 +26,9 @@ def pytest_addoption(parser):
         help="the address of this machine that the conformance suite listens on",
     )
     group.addoption("--encrypt", action="store_true", help="encrypt the connections of those suites")
+    group.addoption(
+        "--lanes", action="store_true", help="give their UDP connections a TCP socket for long messages"
+    )
     group.addoption("--soak", action="store_true", help="also run the heavy tests")
 
 

@@ -16,6 +16,9 @@ class Path(NamedTuple):
     mtu_ladder: tuple[int, ...]
     #: The feature bits in the peer's terms.
     features: int
+    #: The transports that both ends have. One that was not chosen may still carry long messages.
+    usable: tuple[str, ...]
+    is_client: bool
 
 
 class Details(NamedTuple):

@@ -10,6 +10,11 @@ def construct(face, name, args, options):
     return getattr(importlib.import_module(face), name)(*args, **options)
 
 
+def pose_as_another_host():
+    """From now on, `transport="auto"` passes shared memory over for this process's new endpoints."""
+    bw._transports.shm._host_identity = lambda: b""
+
+
 def release(things):
     for thing in things:
         # The test may have left it broken, or its peer gone.

@@ -7,7 +7,7 @@ from tests.support import wire_v1 as v1
 from tests.support import wire_v2 as v2
 
 GREETING = b"BURSTWIRE 1\r\n\r\n"
-CONTROL, START, STREAM = 1, 2, 3
+CONTROL, START, STREAM, LANE = range(1, 5)
 STOP, STOP_SEEN, PING, RESET = 1, 2, 4, 8
 
 
@@ -17,8 +17,6 @@ def header(kind, length):
 
 class Framing:
     """Goes in front of a client for UDP, whose handshake it keeps."""
-
-    sending = receiving = None
 
     def __init__(self, address, **options):
         super().__init__(address, **options)

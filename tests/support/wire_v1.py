@@ -12,7 +12,7 @@ CONTROL, DATA, ACK, PING, PONG, RESET = range(1, 7)
 REQ, CHALLENGE, REP, RTU, REJ, DREQ, DREP = range(1, 8)
 TERMS, PATHS, HOST, PRIVATE_DATA, PASSED_OVER, REASON, TEXT = range(1, 8)
 COOKIE, PROOF = 254, 255
-WHOLE, BEGIN, PART, ABORT, END = range(1, 6)
+WHOLE, BEGIN, PART, ABORT, END, OFFER, MARK = range(1, 8)
 
 
 def crc32c(data):
@@ -40,6 +40,8 @@ def proof(secret, role, *parts):
 
 class Client:
     transport = b"udp"
+    #: The secrets of an encrypted connection.
+    sending = receiving = None
 
     def __init__(self, address, *, secret=None, private_data=b"", extra_fields=None, versions=(1, 1)):
         host, port = address.rsplit(":", 1)

@@ -32,8 +32,8 @@ def clear_length(kind):
 
 
 class Client(v1.Client):
-    def __init__(self, address, *, secret, private_data=b""):
-        super().__init__(address, secret=secret, versions=(1, 2))
+    def __init__(self, address, *, secret, private_data=b"", extra_fields=None):
+        super().__init__(address, secret=secret, extra_fields=extra_fields, versions=(1, 2))
         terms = self.fields[v1.TERMS]
         self.fields[v1.TERMS] = terms[:8] + struct.pack("<I", ENCRYPTS) + terms[12:]
         self.token, self.counter, self.control_key = os.urandom(16), 0, None

@@ -55,6 +55,8 @@ class Side:
         self._owned = []
         self.process = runner
         self.run, self.start = runner.run, runner.start
+        if world.has_lanes:
+            self.run(objects.pose_as_another_host)
 
     def endpoint(self, address=None, **options):
         return self._make("Endpoint", address or self._world.address, **self._world.options | options)
@@ -83,8 +85,8 @@ class Side:
 
 
 class World:
-    def __init__(self, transport, host, seed, shared_peer, face="burstwire", encrypt=False):
-        self.transport = transport
+    def __init__(self, transport, host, seed, shared_peer, face="burstwire", encrypt=False, lanes=False):
+        self.transport, self.has_lanes = transport, lanes and transport == "udp"
         self.slowdown = _SLOWDOWN.get(transport, 1)
         #: After this many seconds a wait counts as a hang.
         self.patience = peer.PATIENCE * self.slowdown
@@ -93,7 +95,7 @@ class World:
         #: For tests that wait for `peer_timeout` to pass.
         self.peer_timeout = self.slowdown**0.5
 
-        self.options = {"transport": transport}
+        self.options = {"transport": "auto" if self.has_lanes else transport}
         if transport == "sim":
             host = "127.0.0.1"
             self.options["transport"] = bw._core.SimNetwork(seed, **_SIM_FAULTS)
@@ -111,8 +113,10 @@ class World:
     @classmethod
     def for_test(cls, request, transport, host, face="burstwire"):
         seed = zlib.crc32(request.node.name.encode())
-        shared_peer, encrypt = request.getfixturevalue("shared_peer"), request.config.getoption("--encrypt")
-        return contextlib.closing(cls(transport, host, seed, shared_peer, face, encrypt))
+        shared_peer, option = request.getfixturevalue("shared_peer"), request.config.getoption
+        return contextlib.closing(
+            cls(transport, host, seed, shared_peer, face, option("--encrypt"), option("--lanes"))
+        )
 
     def scaled(self, amount):
         """A count or size that takes about as long here as `amount` does on a native transport."""

@@ -76,9 +76,9 @@ def open_all(
             rdma.adapter.close()
     route = rdma.fabric.own_route if rdma.fabric and where.is_ib else _fixed(devices[0].address)
     if network:
-        return Opened(core, route, [Simulated(endpoint_id, limits.mtu)], Choice((Simulated.name,)))
+        return Opened(core, route, [Simulated(core, endpoint_id, limits.mtu)], Choice((Simulated.name,)))
 
-    transports: list[Transport] = [Udp(endpoint_id, limits.mtu)]
+    transports: list[Transport] = [Udp(core, endpoint_id, limits.mtu)]
     offered = Choice(NAMES)
     for name in NAMES:
         if wanted not in ("auto", name):

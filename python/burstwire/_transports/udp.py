@@ -4,7 +4,7 @@ import errno
 import functools
 import time
 
-from burstwire import _core, mtu
+from burstwire import _core, _log, mtu
 from burstwire.cm.session import Session
 from burstwire.cm.transport import Carrier
 
@@ -25,8 +25,8 @@ class Udp(Carrier):
     medium = "UDP"
     silence_hint = "its UDP port open"
 
-    def __init__(self, endpoint_id: int, configured_mtu: int) -> None:
-        self._endpoint_id, self._configured_mtu = endpoint_id, configured_mtu
+    def __init__(self, core: _core.Endpoint, endpoint_id: int, configured_mtu: int) -> None:
+        self._core, self._endpoint_id, self._configured_mtu = core, endpoint_id, configured_mtu
 
     def obstacle(self, route: _core.Route | None) -> str | None:
         if route is None or self.carries(route):
@@ -39,6 +39,12 @@ class Udp(Carrier):
     def explain(self, route: _core.Route, code: int) -> str:
         hint = _HINTS.get(code)
         return hint.format(ip=route.socket_address[0]) if hint else super().explain(route, code)
+
+    def on_event(self, session: Session, name: str) -> None:
+        try:
+            self._core.dial_lane(session.id)
+        except OSError as error:
+            _log.info("no TCP socket to %s, so long messages go as datagrams: %s", session.route, error)
 
     def mtu(self, route: _core.Route) -> int:
         return _link_limit(self._configured_mtu, route, self._endpoint_id, time.monotonic() // _LINK_MTU_LIFE)

@@ -188,7 +188,7 @@ class Connection:
 
     @property
     def mtu(self) -> int | None:
-        """The size of the datagrams in use, or None on shared memory."""
+        """The size of the datagrams in use, or None on shared memory and TCP."""
         return self._sync.mtu
 
     @property

@@ -4,7 +4,6 @@ Nothing in a handshake may release the GIL: beside a busy thread, getting it bac
 """
 
 import errno
-import functools
 import heapq
 import math
 from collections.abc import Callable
@@ -41,11 +40,6 @@ _INPUTS = {
 }
 #: The fields of a REJ from a client that has given up.
 _WITHDRAWN = rejection(Reason.WITHDRAWN)
-
-
-@functools.lru_cache(64)
-def _path(route: _core.Route, endpoint_id: int, mtu_ladder: tuple[int, ...], features: int) -> Path:
-    return Path(route, endpoint_id, mtu.initial(mtu_ladder[0]), mtu_ladder, features)
 
 
 class Manager:
@@ -462,7 +456,10 @@ class Manager:
         handshake, carrier = session.pending, self.local.carrier(session.route)
         choice, peer = handshake.choice, str(handshake.first_route or session.route)
         ladder = carrier.mtu_ladder(session)
-        path = _path(session.route, session.peer_id, ladder, handshake.peer_features)
+        features, is_client = handshake.peer_features, handshake.message.kind is Kind.REQ
+        path = Path(
+            session.route, session.peer_id, mtu.initial(ladder[0]), ladder, features, choice.usable, is_client
+        )
         limits = with_mtu(handshake.limits, ladder[0])
         details = Details(
             peer,

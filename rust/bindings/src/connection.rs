@@ -403,7 +403,7 @@ impl Connection {
         self.core.get().map_or(true, |core| core.is_closed())
     }
 
-    /// "shm", "udp" or "verbs".
+    /// One of "shm", "udp", "tcp" and "verbs".
     #[getter]
     fn transport(&self) -> &Py<PyString> {
         &self.details.transport

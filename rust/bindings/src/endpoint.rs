@@ -6,11 +6,13 @@ use burstwire_core::connection::Terms;
 use burstwire_core::endpoint::{self as core, Config};
 use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::time::{Clock, NEVER};
+use burstwire_core::transport::Choice;
 use burstwire_core::transport::datagram::completion::QueueSizes;
 use burstwire_core::transport::datagram::engine::{Event, PeerPath};
 use burstwire_core::transport::datagram::sealing::Token;
 use burstwire_core::transport::rdma::{Mtu, Rdma};
 use burstwire_core::transport::shm::Host;
+use burstwire_core::transport::tcp::Role;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
@@ -40,7 +42,7 @@ struct Limits {
 /// This and `Details` are read by position. PyO3 lets go of the interpreter when it first reads a field by name,
 /// and a handshake must not.
 #[derive(FromPyObject)]
-struct Path(Route, u64, usize, Vec<usize>, u32);
+struct Path(Route, u64, usize, Vec<usize>, u32, Vec<String>, bool);
 
 #[pyclass(frozen, module = "burstwire._core")]
 pub struct Endpoint {
@@ -192,6 +194,11 @@ impl Endpoint {
         Ok(self.core(py)?.fabric().and_then(|fabric| fabric.problem()))
     }
 
+    /// Answers "wants_lane" on UDP.
+    fn dial_lane(&self, py: Python<'_>, id: u64) -> PyResult<()> {
+        self.core(py)?.dial_lane(id).map_err(os_error)
+    }
+
     fn open_lane(&self, py: Python<'_>, id: u64, mtu: u32) -> PyResult<LaneEnd> {
         self.with_lane(py, id, mtu, |rdma, mtu| rdma.open_lane(mtu).map(LaneEnd::from))
     }
@@ -278,7 +285,7 @@ impl Endpoint {
     }
 
     fn establish(&self, py: Python<'_>, id: u64, path: Path, details: Details) -> PyResult<Connection> {
-        let (Path(route, endpoint, initial_mtu, mtu_ladder, features), limits) =
+        let (Path(route, endpoint, initial_mtu, mtu_ladder, features, usable, is_client), limits) =
             (path, details.limits.bind(py));
         let path = PeerPath { route: route.0, endpoint, initial_mtu, mtu_ladder, features };
         let [window, max_message_size] =
@@ -286,8 +293,11 @@ impl Endpoint {
         let terms = Terms { window: window?, max_message_size: max_message_size? };
         let (name, transport) =
             (format!("connection to {}", details.peer.bind(py)), details.transport.bind(py));
+        let role = if is_client { Role::Dials } else { Role::Accepts };
+        let (transport, lane) =
+            (&*transport.to_cow()?, usable.iter().any(|name| name == "tcp").then_some(role));
         let core =
-            self.core(py)?.establish(id, &name, &transport.to_cow()?, path, terms).map_err(os_error)?;
+            self.core(py)?.establish(id, &name, Choice { transport, lane }, path, terms).map_err(os_error)?;
         Ok(Connection::new(core, details))
     }
 

@@ -21,7 +21,7 @@ use crate::transport::datagram::sealing::{Encryption, Token};
 use crate::transport::rdma::Rdma;
 use crate::transport::shm::Host;
 use crate::transport::tcp::Sockets;
-use crate::transport::{Link, datagram};
+use crate::transport::{Choice, Link, datagram};
 use crate::wake::signal::Signal;
 use crate::wake::wait::{Deadline, Step, Wait, Waitable};
 use crate::wake::watch::{Poller, Watch};
@@ -156,6 +156,16 @@ impl Endpoint {
         }
     }
 
+    /// Answers `Event::WantsLane` on UDP. If it fails, long messages go on as datagrams.
+    pub fn dial_lane(&self, id: u64) -> io::Result<()> {
+        let wanted = self.hub.inspect(|engine, _| {
+            let entry = engine.entry(id)?;
+            let Address::Ip { remote, .. } = entry.route else { return None };
+            Some((entry.lane.clone()?, remote))
+        });
+        wanted.map_or(Ok(()), |(lane, remote)| self.sockets()?.dial_lane(&lane, remote))
+    }
+
     fn report_undelivered(&self, to: Address, errno: i32, message: &[u8]) {
         self.hub
             .inspect(|engine, _| engine.report(Event::Undelivered { to, errno, message: message.into() }));
@@ -245,12 +255,12 @@ impl Endpoint {
         self.hub.inspect(|engine, _| engine.tokens.reveal(id).filter(|_| engine.entry(id).is_none()))
     }
 
-    /// Completes an open connection, on that `transport`. Errors and warnings call it `name`.
-    pub fn establish(
+    /// Completes an open connection, as the handshake has chosen. Errors and warnings call it `name`.
+    pub fn establish<'a>(
         &self,
         id: u64,
         name: &str,
-        transport: &str,
+        choice: impl Into<Choice<'a>>,
         path: PeerPath,
         terms: Terms,
     ) -> io::Result<Arc<Connection>> {
@@ -261,7 +271,7 @@ impl Endpoint {
         let entry = datagram::Link { hub: self.hub.clone(), id, signal, loss };
         let knock = Watch::new(id, self.progress.watches.inbox.clone());
         let link = Link::establish(
-            transport,
+            choice.into(),
             entry,
             path,
             knock.clone(),

@@ -2,7 +2,7 @@
 //!
 //! A record is an 8-byte header and a payload padded to 8. A short message is one `Whole`. A long one is
 //! `Begin` and then `Part`s, and the last part is its commit point: an `Abort` before that withdraws it.
-//! Over verbs, an `Offer` and its `Mark` may stand in for parts other than the last: see `offer`.
+//! On a link with a lane, an `Offer` and its `Mark` may stand in for parts other than the last: see `offer`.
 
 mod offer;
 mod reader;

@@ -1,4 +1,4 @@
-//! Bytes of a long message that the reader fetches from the writer's memory.
+//! Bytes of a long message that the reader fetches over a lane: by RDMA from the writer's memory, or from a TCP socket.
 //!
 //! The writer adds an `Offer` and a `Mark`, and waits. The reader answers with its position in the stream,
 //! which travels reliably anyway: past the mark if it has the bytes, and before the mark if it declines, so
@@ -14,9 +14,11 @@ pub const MOST_OFFER: usize = 16 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Offer {
     pub len: usize,
+    /// In the writer's memory, or in the socket's stream.
     pub address: u64,
+    /// That of the memory, or the low bits of the number of the first sealed chunk.
     pub key: u32,
-    /// Names the writer's queue pair that the key is good on.
+    /// Names the writer's queue pair, or the socket.
     pub lane: u32,
 }
 

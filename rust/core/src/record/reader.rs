@@ -22,7 +22,7 @@ struct Partial {
     /// What has been taken off the stream and lies in no caller's buffer.
     stash: Stash,
     /// The message is finished in the stash before a receive takes it. That is so once a receive has given up on
-    /// it, so that short timeouts do not copy it back and forth, and once an RDMA read has been aimed there.
+    /// it, so that short timeouts do not copy it back and forth, and once a fetch has been aimed there.
     stays_in_stash: bool,
     /// Its share of `read_ahead`, if it is being read ahead.
     claim: Option<Claim>,
@@ -39,7 +39,7 @@ pub struct Reader {
     max_message: u64,
     /// A stash for a message of up to this size is reserved in one piece.
     read_ahead: u64,
-    /// The state of RDMA offers; `None` unless the connection is on verbs. An RDMA read may be writing to the
+    /// The state of offers; `None` unless the connection may have a lane. An RDMA read may be writing to the
     /// stash, so this field is dropped first.
     offers: Option<Box<Offers>>,
     partial: Option<Partial>,
@@ -116,6 +116,13 @@ impl Reader {
     pub fn close(&mut self) {
         self.end(Error::CLOSED);
         self.taken = None;
+    }
+
+    /// Whether a message that is longer than the window has begun, and has yet to arrive.
+    pub fn awaits_long(&self) -> bool {
+        self.partial
+            .as_ref()
+            .is_some_and(|partial| partial.total as u64 > self.geometry.window && partial.missing() > 0)
     }
 
     pub fn ended(&self) -> Option<&Error> {

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 const UNASKED: u64 = 8 * HEADER;
 
 /// How far one message has got. Dropping it half-way needs `Writer::withdraw`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Sending {
     total: usize,
     sent: usize,
@@ -44,29 +44,48 @@ impl Sending {
         self.offered > 0
     }
 
-    /// The bytes that come next, as far as one offer can cover them. The last byte is left for the commit.
-    pub(crate) fn offerable<'a>(&mut self, buffer: &'a dyn SendBuffer) -> &'a [u8] {
-        while self.rest(buffer).is_empty() {
-            (self.index, self.offset) = (self.index + 1, 0);
+    /// How many of the bytes that come next one offer can cover. The last byte is left for the commit.
+    pub(crate) fn offerable_len(&self) -> usize {
+        (self.total - self.sent - 1).min(MOST_OFFER)
+    }
+
+    /// The next `len` bytes, as they lie in the parts. No piece is empty.
+    pub(crate) fn pieces<'a>(
+        &self,
+        buffer: &'a dyn SendBuffer,
+        mut len: usize,
+    ) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let mut place = self.clone();
+        std::iter::from_fn(move || (len > 0).then(|| place.next_piece(buffer, &mut len)))
+            .filter(|piece| !piece.is_empty())
+    }
+
+    /// Moves past the next `len` bytes.
+    pub(crate) fn skip(&mut self, buffer: &dyn SendBuffer, mut len: usize) {
+        while len > 0 {
+            self.next_piece(buffer, &mut len);
         }
+    }
+
+    /// Moves past the rest of the next part, or past `left` bytes of it, and takes as many from `left`.
+    #[inline]
+    fn next_piece<'a>(&mut self, buffer: &'a dyn SendBuffer, left: &mut usize) -> &'a [u8] {
         let rest = self.rest(buffer);
-        &rest[..rest.len().min(self.total - self.sent - 1).min(MOST_OFFER)]
+        let piece = &rest[..rest.len().min(*left)];
+        (self.index, self.offset) = if piece.len() == rest.len() {
+            (self.index + 1, 0)
+        } else {
+            (self.index, self.offset + piece.len())
+        };
+        (self.sent, *left) = (self.sent + piece.len(), *left - piece.len());
+        piece
     }
 
     fn gather(&mut self, sink: &mut dyn Sink, buffer: &dyn SendBuffer, len: usize) {
-        let mut at = 0;
-        while at < len {
-            let rest = self.rest(buffer);
-            let piece = &rest[..rest.len().min(len - at)];
-            sink.write(at, piece);
-            at += piece.len();
-            (self.index, self.offset) = if piece.len() == rest.len() {
-                (self.index + 1, 0)
-            } else {
-                (self.index, self.offset + piece.len())
-            };
+        let mut left = len;
+        while left > 0 {
+            sink.write(len - left, self.next_piece(buffer, &mut left));
         }
-        self.sent += len;
     }
 }
 
@@ -220,14 +239,20 @@ impl Writer {
     }
 
     /// The bytes that the reader took of the offer, all or none, once it has said.
-    pub fn answer(&mut self, sink: &mut dyn Sink, message: &mut Sending) -> Result<Option<usize>> {
+    pub fn answer(
+        &mut self,
+        sink: &mut dyn Sink,
+        message: &mut Sending,
+        buffer: &dyn SendBuffer,
+    ) -> Result<Option<usize>> {
         self.admits(sink, message)?;
         let taken = match sink.written() - sink.consumed(true)? {
             0 => message.offered,
             HEADER => 0,
             _ => return Ok(None),
         };
-        (message.sent, message.offset, message.offered) = (message.sent + taken, message.offset + taken, 0);
+        message.offered = 0;
+        message.skip(buffer, taken);
         Ok(Some(taken))
     }
 

@@ -102,6 +102,18 @@ impl Epoll {
         self.control(libc::EPOLL_CTL_ADD, fd, events, token)
     }
 
+    /// For a socket whose changes `take_changes` is to give only after `arm`.
+    pub fn add_disarmed(&self, fd: RawFd, token: u64) -> io::Result<()> {
+        self.control(libc::EPOLL_CTL_ADD, fd, libc::EPOLLONESHOT, token)
+    }
+
+    /// Makes `take_changes` give `token` once, as soon as the socket has `data` or `room`, or has ended.
+    pub fn arm(&self, fd: RawFd, token: u64, data: bool, room: bool) {
+        let events = (libc::EPOLLIN * i32::from(data)) | (libc::EPOLLOUT * i32::from(room));
+        // Changing an entry takes no memory, so it fails only for a socket that has been removed.
+        self.control(libc::EPOLL_CTL_MOD, fd, events | libc::EPOLLONESHOT, token).ok();
+    }
+
     /// A bounded batch of tokens, each with whether its socket has ended. It does not wait.
     pub fn take_changes(&self) -> impl ExactSizeIterator<Item = (u64, bool)> + use<> {
         let mut events = [libc::epoll_event { events: 0, u64: 0 }; 32];

@@ -3,13 +3,24 @@
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use socket2::{Domain, MaybeUninitSlice, SockRef, Socket, Type};
 
 use super::checked;
 use super::fd::Fd;
+use super::time::MICROSECOND;
 
 pub struct TcpSocket(Fd);
+
+/// What the kernel knows of a socket.
+pub struct Health {
+    pub is_established: bool,
+    /// In nanoseconds.
+    pub round_trip: u64,
+    /// The segments that have been sent again, in all.
+    pub resends: u32,
+}
 
 impl TcpSocket {
     fn new(family: SocketAddr) -> io::Result<Self> {
@@ -25,6 +36,12 @@ impl TcpSocket {
 
     fn socket(&self) -> SockRef<'_> {
         SockRef::from(&self.0)
+    }
+
+    /// The socket works without any of the options, so a refusal is ignored.
+    fn set_option(&self, level: i32, name: i32, value: libc::c_int) {
+        // SAFETY: the kernel reads one `c_int`.
+        unsafe { libc::setsockopt(self.0.raw(), level, name, (&raw const value).cast(), 4) };
     }
 
     pub fn fd(&self) -> &Fd {
@@ -55,11 +72,7 @@ impl TcpSocket {
         let this = Self::new(remote)?;
         if !IpAddr::is_unspecified(&own.ip()) {
             // The port is then chosen at `connect`, which lets connections to different peers share one.
-            // SAFETY: the kernel reads one `c_int`.
-            unsafe {
-                let on = (&1 as *const libc::c_int).cast();
-                libc::setsockopt(this.0.raw(), libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, on, 4);
-            }
+            this.set_option(libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             own.set_port(0);
             this.socket().bind(&own.into())?;
         }
@@ -90,6 +103,34 @@ impl TcpSocket {
             return self.socket().recv(second);
         }
         self.socket().recv_vectored(&mut [first, second].map(MaybeUninitSlice::new)).map(|(len, _)| len)
+    }
+
+    /// `None` if the kernel will not say.
+    pub fn health(&self) -> Option<Health> {
+        const ESTABLISHED: u8 = 1;
+        // SAFETY: `tcp_info` is plain data, and the kernel writes at most `len` bytes to it.
+        let info = unsafe {
+            let (mut info, mut len): (libc::tcp_info, _) =
+                (std::mem::zeroed(), size_of::<libc::tcp_info>() as _);
+            let place = (&raw mut info).cast();
+            checked(libc::getsockopt(self.0.raw(), libc::SOL_TCP, libc::TCP_INFO, place, &mut len)).ok()?;
+            info
+        };
+        Some(Health {
+            is_established: info.tcpi_state == ESTABLISHED,
+            round_trip: u64::from(info.tcpi_rtt) * MICROSECOND,
+            resends: info.tcpi_total_retrans,
+        })
+    }
+
+    /// Makes `send` take no more while this many bytes have yet to leave.
+    pub fn limit_unsent(&self, bytes: i32) {
+        self.set_option(libc::SOL_TCP, libc::TCP_NOTSENT_LOWAT, bytes);
+    }
+
+    /// Makes closing discard what has not left, and tell the peer at once.
+    pub fn reset_on_close(&self) {
+        self.socket().set_linger(Some(Duration::ZERO)).ok();
     }
 
     /// The bytes that have arrived and are not read yet.

@@ -13,6 +13,13 @@ const AUDIT_TICKS: u64 = 16;
 /// With more peers than this, pings start later.
 const FEW_PEERS: usize = 64;
 
+pub const SILENT: &str = "has been silent";
+
+/// The verdict on a peer that has done `what` for too long.
+pub fn timed_out(what: &str, peer_timeout: u64) -> String {
+    format!("the peer {what} for {} s (peer_timeout)", peer_timeout as f64 / 1e9)
+}
+
 /// A link that carries its own messages, and leaves it to its entry in the engine to tell how it has ended.
 pub trait Monitored: Send + Sync {
     fn fail(&self, reason: Error);

@@ -8,6 +8,7 @@ pub mod datagram;
 mod lease;
 mod liveness;
 pub mod noise;
+mod offers;
 pub mod protection;
 pub mod rdma;
 pub mod shm;
@@ -22,7 +23,7 @@ use self::datagram::device::ud::Fabric;
 use self::datagram::engine::PeerPath;
 use self::rdma::{Lender, Rdma};
 use self::shm::{Consumer, Host, Producer, Segment, State};
-use self::tcp::Socket;
+use self::tcp::{Lane, Pusher, Role, Socket};
 use crate::buffer::SendBuffer;
 use crate::record::{Geometry, Reader, Receiving, Sending, Sink, Source, Target, Writer};
 use crate::wake::signal::Observer;
@@ -36,14 +37,30 @@ pub(crate) enum Link {
     Shm(datagram::Link, Arc<Host>, Arc<Segment>),
     Datagram(datagram::Link),
     Rdma(datagram::Link, Arc<Rdma>),
+    /// UDP, with a TCP socket beside it for long messages.
+    Laned(datagram::Link, Arc<Lane>),
     Tcp(datagram::Link, Arc<Socket>),
+}
+
+/// What the handshake has chosen.
+#[derive(Clone, Copy)]
+pub struct Choice<'a> {
+    pub transport: &'a str,
+    /// This end's part in a lane, if both ends have TCP.
+    pub lane: Option<Role>,
+}
+
+impl<'a> From<&'a str> for Choice<'a> {
+    fn from(transport: &'a str) -> Self {
+        Self { transport, lane: None }
+    }
 }
 
 impl Link {
     /// Completes an open entry as a link of the transport that the handshake has named. From then on,
     /// `knock` hears when the peer may be waiting for the program to read.
     pub fn establish(
-        transport: &str,
+        Choice { transport, lane }: Choice,
         entry: datagram::Link,
         path: PeerPath,
         knock: Arc<dyn Observer>,
@@ -65,7 +82,10 @@ impl Link {
                 Self::Tcp(entry, sockets.establish(id, &path.route, knock.clone())?)
             }
             ("shm", Some(host), ..) => Self::Shm(entry, host.clone(), host.take(id, signal, knock.clone())?),
-            ("udp" | "sim", ..) => Self::Datagram(entry),
+            ("udp" | "sim", ..) => match lane.and_then(|role| Lane::new(&entry, role)) {
+                Some(lane) => Self::Laned(entry, lane),
+                None => Self::Datagram(entry),
+            },
             // An RDMA read would cross the fabric in clear.
             ("verbs", ..) if is_sealed => Self::Datagram(entry),
             ("verbs", _, Some(fabric), Address::Ib(peer)) => {
@@ -82,8 +102,11 @@ impl Link {
 
     /// The part that all kinds share: the connection's signal, what is confirmed, and the state of the close.
     pub fn entry(&self) -> &datagram::Link {
-        let (Self::Shm(entry, ..) | Self::Datagram(entry) | Self::Rdma(entry, _) | Self::Tcp(entry, _)) =
-            self;
+        let (Self::Shm(entry, ..)
+        | Self::Datagram(entry)
+        | Self::Rdma(entry, _)
+        | Self::Laned(entry, _)
+        | Self::Tcp(entry, _)) = self;
         entry
     }
 
@@ -93,6 +116,11 @@ impl Link {
 
     fn socket(&self) -> Option<&Arc<Socket>> {
         if let Self::Tcp(_, socket) = self { Some(socket) } else { None }
+    }
+
+    #[inline]
+    pub fn lane(&self) -> Option<&Arc<Lane>> {
+        if let Self::Laned(_, lane) = self { Some(lane) } else { None }
     }
 
     pub fn rdma(&self) -> Option<&Arc<Rdma>> {
@@ -113,6 +141,13 @@ impl Link {
             }
             Self::Datagram(link) => (Sender::Datagram(link.clone()), Receiver::Datagram(link.clone())),
             Self::Tcp(_, socket) => (Sender::Tcp(socket.clone()), Receiver::Tcp(socket.clone())),
+            Self::Laned(link, lane) => {
+                reader.allow_offers();
+                (
+                    Sender::Laned(link.clone(), Pusher::new(lane.clone())),
+                    Receiver::Laned(link.clone(), lane.clone()),
+                )
+            }
             Self::Rdma(link, rdma) => {
                 reader.allow_offers();
                 (
@@ -128,7 +163,7 @@ impl Link {
     pub fn drive(&self) {
         match self {
             Self::Shm(..) => {}
-            Self::Datagram(link) | Self::Rdma(link, _) => link.hub.drive(),
+            Self::Datagram(link) | Self::Rdma(link, _) | Self::Laned(link, _) => link.hub.drive(),
             Self::Tcp(_, socket) => socket.drive(),
         }
     }
@@ -144,18 +179,24 @@ impl Link {
     /// A number that moves with every change, on a link that has one.
     #[inline]
     pub fn changes(&self) -> Option<u32> {
-        self.segment().is_none().then(|| self.entry().signal.count())
+        (self.segment().is_none() && !self.lane().is_some_and(|lane| lane.is_blocked()))
+            .then(|| self.entry().signal.count())
     }
 
     /// Asks for the calling thread to be woken, and returns the ticket for `sleep`.
     pub fn arm(&self, interest: Interest) -> u32 {
-        self.segment().map_or_else(|| self.entry().signal.count(), |segment| segment.arm(interest))
+        let ticket =
+            self.segment().map_or_else(|| self.entry().signal.count(), |segment| segment.arm(interest));
+        self.lane().inspect(|lane| lane.arm(interest));
+        ticket
     }
 
     pub fn sleep(&self, interest: Interest, ticket: u32, timeout_ns: u64) -> bool {
         match self {
             Self::Shm(.., segment) => segment.sleep(interest, ticket, timeout_ns),
-            Self::Datagram(link) | Self::Rdma(link, _) => link.sleep(ticket, timeout_ns),
+            Self::Datagram(link) | Self::Rdma(link, _) | Self::Laned(link, _) => {
+                link.sleep(ticket, timeout_ns)
+            }
             Self::Tcp(link, socket) => socket.sockets.sleep(&link.signal, ticket, timeout_ns),
         }
     }
@@ -163,6 +204,7 @@ impl Link {
     /// Asks for the next change to reach the connection's signal. Returns whether one could have been missed
     /// before this call, so that the caller must look once more.
     pub fn arm_watch(&self, interest: Interest) -> bool {
+        self.lane().inspect(|lane| lane.arm(interest));
         self.segment().inspect(|segment| segment.arm_watch(interest)).is_some()
     }
 
@@ -175,7 +217,7 @@ impl Link {
     pub fn poller(&self) -> Arc<dyn Poller> {
         match self {
             Self::Shm(_, host, _) => host.clone(),
-            Self::Datagram(link) | Self::Rdma(link, _) => link.hub.clone(),
+            Self::Datagram(link) | Self::Rdma(link, _) | Self::Laned(link, _) => link.hub.clone(),
             Self::Tcp(_, socket) => socket.sockets.clone(),
         }
     }
@@ -190,7 +232,7 @@ impl Link {
     pub fn stop_reading(&self) {
         match self {
             Self::Shm(.., segment) => segment.set_state(State::Closed),
-            Self::Datagram(link) | Self::Rdma(link, _) => link.stop_reading(),
+            Self::Datagram(link) | Self::Rdma(link, _) | Self::Laned(link, _) => link.stop_reading(),
             Self::Tcp(_, socket) => socket.stop_reading(),
         }
     }
@@ -204,7 +246,7 @@ impl Link {
                 ring.writing(|ring| writer.end(ring, Error::CLOSED));
                 self.entry().close(|_| {});
             }
-            Sender::Datagram(link) | Sender::Rdma(link, _) => {
+            Sender::Datagram(link) | Sender::Rdma(link, _) | Sender::Laned(link, _) => {
                 link.close(|sink| writer.end(sink, Error::CLOSED))
             }
             Sender::Tcp(socket) => {
@@ -235,13 +277,18 @@ impl Link {
             }
             Self::Datagram(_) | Self::Tcp(..) => {}
             Self::Rdma(_, rdma) => rdma.close(),
+            Self::Laned(_, lane) => lane.close(),
         }
         self.entry().signal.notify();
     }
 
     /// The size of the datagrams that carry the messages, while any do.
     pub fn mtu(&self) -> Option<usize> {
-        if let Self::Datagram(link) | Self::Rdma(link, _) = self { link.mtu() } else { None }
+        if let Self::Datagram(link) | Self::Rdma(link, _) | Self::Laned(link, _) = self {
+            link.mtu()
+        } else {
+            None
+        }
     }
 
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
@@ -250,6 +297,7 @@ impl Link {
             Self::Datagram(link) => link.counters(),
             Self::Tcp(link, _) => vec![("unconfirmed_bytes", link.unconfirmed().unwrap_or(0))],
             Self::Rdma(link, rdma) => [link.counters(), rdma.counters()].concat(),
+            Self::Laned(link, lane) => [link.counters(), lane.counters()].concat(),
         }
     }
 }
@@ -258,6 +306,7 @@ pub(crate) enum Sender {
     Shm(Producer),
     Datagram(datagram::Link),
     Rdma(datagram::Link, Lender),
+    Laned(datagram::Link, Pusher),
     Tcp(Arc<Socket>),
 }
 
@@ -270,7 +319,9 @@ impl Sender {
                 #[inline(always)]
                 |ring| writer.try_write(ring, parts),
             ),
-            (Self::Datagram(link) | Self::Rdma(link, _), [message]) => link.try_write(writer, message),
+            (Self::Datagram(link) | Self::Rdma(link, _) | Self::Laned(link, _), [message]) => {
+                link.try_write(writer, message)
+            }
             (Self::Tcp(socket), _) => socket.try_write(writer, parts),
             (sender, _) => sender.with_sink(|sink| writer.try_write(sink, parts)).unwrap_or(false),
         }
@@ -284,7 +335,7 @@ impl Sender {
     ) -> usize {
         match self {
             Self::Shm(ring) => ring.writing(|ring| writer.try_write_each(ring, messages)),
-            Self::Datagram(link) | Self::Rdma(link, _) => {
+            Self::Datagram(link) | Self::Rdma(link, _) | Self::Laned(link, _) => {
                 link.write(|sink| writer.try_write_each(sink, messages)).unwrap_or(0)
             }
             Self::Tcp(socket) => socket.write(|sink| writer.try_write_each(sink, messages)),
@@ -294,7 +345,9 @@ impl Sender {
     pub fn with_sink<R>(&mut self, action: impl FnOnce(&mut dyn Sink) -> R) -> Result<R> {
         match self {
             Self::Shm(ring) => Ok(ring.writing(|ring| action(ring))),
-            Self::Datagram(link) | Self::Rdma(link, _) => link.write(|sink| action(sink)),
+            Self::Datagram(link) | Self::Rdma(link, _) | Self::Laned(link, _) => {
+                link.write(|sink| action(sink))
+            }
             Self::Tcp(socket) => Ok(socket.write(|sink| action(sink))),
         }
     }
@@ -314,6 +367,9 @@ impl Sender {
             Self::Rdma(link, lender) if writer.is_long(message) => unsafe {
                 lender.step(link, writer, message, buffer)
             },
+            Self::Laned(link, pusher) if writer.is_long(message) => {
+                pusher.step(link, writer, message, buffer)
+            }
             Self::Tcp(socket) => socket.step(writer, message, buffer),
             _ => self.with_sink(|sink| writer.step(sink, message, buffer))?,
         }
@@ -321,8 +377,10 @@ impl Sender {
 
     /// After this, nothing reads the buffer of the half-written message.
     pub fn revoke(&mut self) {
-        if let Self::Rdma(_, lender) = self {
-            lender.revoke();
+        match self {
+            Self::Rdma(_, lender) => lender.revoke(),
+            Self::Laned(_, pusher) => pusher.revoke(),
+            _ => {}
         }
     }
 }
@@ -331,6 +389,7 @@ pub(crate) enum Receiver {
     Shm(Consumer),
     Datagram(datagram::Link),
     Rdma(datagram::Link, Arc<Rdma>),
+    Laned(datagram::Link, Arc<Lane>),
     Tcp(Arc<Socket>),
 }
 
@@ -352,7 +411,9 @@ impl Receiver {
                 }
                 reader.try_read(ring, target, limit)
             }
-            Self::Datagram(link) | Self::Rdma(link, _) => link.try_read(reader, target, limit),
+            Self::Datagram(link) | Self::Rdma(link, _) | Self::Laned(link, _) => {
+                link.try_read(reader, target, limit)
+            }
             Self::Tcp(socket) => socket.try_read(reader, target, limit),
         }
     }
@@ -360,7 +421,9 @@ impl Receiver {
     pub fn with_source<R>(&mut self, action: impl FnOnce(&mut dyn Source) -> Result<R>) -> Result<R> {
         match self {
             Self::Shm(ring) => action(ring),
-            Self::Datagram(link) | Self::Rdma(link, _) => link.read(|source| action(source))?,
+            Self::Datagram(link) | Self::Rdma(link, _) | Self::Laned(link, _) => {
+                link.read(|source| action(source))?
+            }
             Self::Tcp(socket) => socket.read(action),
         }
     }
@@ -369,7 +432,7 @@ impl Receiver {
     pub fn is_backlogged(&self) -> bool {
         match self {
             Self::Shm(ring) => ring.is_backlogged(),
-            Self::Datagram(link) | Self::Rdma(link, _) => link.is_backlogged(),
+            Self::Datagram(link) | Self::Rdma(link, _) | Self::Laned(link, _) => link.is_backlogged(),
             Self::Tcp(socket) => socket.is_backlogged(),
         }
     }
@@ -387,7 +450,19 @@ impl Receiver {
     ) -> Result<Step<T>> {
         match (step, self) {
             // SAFETY: the caller vouches for `to`.
-            (Step::Blocked, Self::Rdma(link, rdma)) => unsafe { rdma::fetch(link, rdma, reader, state, to) },
+            (Step::Blocked, Self::Rdma(link, rdma)) => unsafe {
+                offers::fetch(link, reader, state, to, |offer| rdma.fetch(offer))
+            },
+            (step, Self::Laned(link, lane)) if reader.awaits_long() => {
+                lane.want(link);
+                match step {
+                    // SAFETY: as above.
+                    Step::Blocked => unsafe {
+                        offers::fetch(link, reader, state, to, |offer| lane.fetch(offer))
+                    },
+                    step => Ok(step),
+                }
+            }
             (step, _) => Ok(step),
         }
     }

@@ -31,7 +31,7 @@ pub struct Keys {
 }
 
 impl Keys {
-    /// Each `purpose` has keys and counters of its own, and may be asked for only once.
+    /// Each `purpose` has keys and counters of its own, and must never seal two different things by one number.
     pub fn for_purpose(&self, purpose: &str) -> (Sealer, Opener) {
         let [sending, receiving] =
             [&self.sending, &self.receiving].map(|secret| Epoch::new(0, &secret.derive(purpose)));
@@ -118,7 +118,14 @@ impl Opener {
     pub fn open(&mut self, counter: u64, packet: &mut [u8], header: usize) -> bool {
         let Some((header, rest)) = packet.split_at_mut_checked(header) else { return false };
         let Some((body, tag)) = rest.split_last_chunk_mut::<TAG>() else { return false };
-        let (number, tag) = (counter >> self.bits, Tag::from(*tag));
+        self.open_apart(counter, header, body, *tag)
+    }
+
+    /// As `open`, for a packet whose parts do not lie together.
+    #[inline]
+    #[must_use]
+    pub fn open_apart(&mut self, counter: u64, header: &[u8], body: &mut [u8], tag: [u8; TAG]) -> bool {
+        let (number, tag) = (counter >> self.bits, Tag::from(tag));
         if number == self.current.number {
             return self.current.open(counter, header, body, tag);
         }

@@ -7,8 +7,8 @@ use crate::record::{Fetch, Fetched, HEADER, Offer, Record, Source};
 use crate::sys::copy;
 use crate::{Error, Result};
 
-/// Stopping a fetch costs its queue pair. So after a receive has given up half-way, this many long messages
-/// go through the stash, where a fetch outlasts a timeout.
+/// Stopping a fetch wastes its bytes, and costs a queue pair. So after a receive has given up half-way, this many
+/// long messages go through the stash, where a fetch outlasts a timeout.
 const STASHED_AFTER_CANCEL: u8 = 4;
 
 #[derive(Default)]

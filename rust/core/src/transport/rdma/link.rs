@@ -1,12 +1,11 @@
-//! Sending and receiving by offers. Memory is registered and released outside the engine's lock.
+//! Sending by offers. Memory is registered and released outside the engine's lock.
 
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use super::offers::{Loan, Rdma};
 use crate::Result;
 use crate::buffer::SendBuffer;
-use crate::record::{Fetched, LEAST_OFFER, Reader, Receiving, Sending, Writer};
+use crate::record::{LEAST_OFFER, Sending, Writer};
 use crate::transport::datagram::engine::Event;
 use crate::transport::datagram::link::Link;
 use crate::wake::wait::Step;
@@ -35,13 +34,13 @@ impl Lender {
         buffer: &dyn SendBuffer,
     ) -> Result<Step<()>> {
         if message.has_offered() {
-            let Some(taken) = link.write(|sink| writer.answer(sink, message))?? else {
+            let Some(taken) = link.write(|sink| writer.answer(sink, message, buffer))?? else {
                 return Ok(Step::Blocked);
             };
             self.loan.take().into_iter().for_each(|loan| self.rdma.settle(*loan, taken));
             return Ok(Step::Moved(taken));
         }
-        let next = message.offerable(buffer);
+        let next = message.pieces(buffer, message.offerable_len()).next().unwrap_or_default();
         let ask = || link.hub.inspect(|engine, _| engine.report(Event::WantsLane { id: link.id }));
         if next.len() >= LEAST_OFFER && self.rdma.is_ready(ask) {
             if !message.has_begun() {
@@ -61,29 +60,4 @@ impl Lender {
     pub fn revoke(&mut self) {
         self.loan = None;
     }
-}
-
-/// Gets on with the offer that has blocked the reader, if one has.
-///
-/// # Safety
-/// As for `Reader::fetch`.
-pub unsafe fn fetch<T>(
-    link: &Link,
-    rdma: &Arc<Rdma>,
-    reader: &mut Reader,
-    state: &mut Receiving,
-    to: &mut [MaybeUninit<u8>],
-) -> Result<Step<T>> {
-    // SAFETY: the caller vouches for `to`.
-    let taken = match unsafe { reader.fetch(state, to, |offer| rdma.fetch(offer)) }? {
-        Fetched::Waiting => return Ok(Step::Blocked),
-        Fetched::Some => return Ok(Step::Moved(0)),
-        fetched => fetched == Fetched::All,
-    };
-    link.read(|source| {
-        source.entry.channel.sender.send_notice();
-        source.credit_due = true;
-        // SAFETY: `taken` is what `fetch` has just said.
-        Step::Moved(unsafe { reader.answer(source, state, taken) })
-    })
 }

@@ -8,5 +8,5 @@ mod pinned;
 
 pub use burstwire_verbs::{Mtu, RcOffer, RcTimers};
 
-pub(crate) use self::link::{Lender, fetch};
+pub(crate) use self::link::Lender;
 pub use self::offers::Rdma;

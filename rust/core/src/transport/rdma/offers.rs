@@ -14,17 +14,14 @@ use super::lane::{DEPTH, Lane};
 use super::pinned::Pinned;
 use crate::record::{Fetch, Fetched, Offer};
 use crate::sys::lock;
-use crate::sys::time::{MILLISECOND, SECOND, now};
 use crate::transport::datagram::device::IbAddress;
 use crate::transport::datagram::device::ud::Fabric;
 use crate::transport::datagram::device::ud::RdmaStats;
+use crate::transport::offers::Backoff;
 use crate::wake::signal::Signal;
 
 /// The longest read, so that one step pins little and a long offer keeps two under way.
 const PIECE: usize = 4 << 20;
-/// After a failure, long messages go as datagrams for this long. The time doubles until an offer is taken.
-const FIRST_BACKOFF: u64 = 10 * MILLISECOND;
-const LONGEST_BACKOFF: u64 = 10 * SECOND;
 
 #[derive(Default)]
 struct State {
@@ -33,17 +30,11 @@ struct State {
     asked: bool,
     /// Both ends of the lane are known to be connected.
     ready: bool,
-    backoff: u64,
-    retry_at: u64,
+    backoff: Backoff,
     closed: bool,
 }
 
 impl State {
-    fn back_off(&mut self) {
-        self.backoff = (2 * self.backoff).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
-        self.retry_at = now() + self.backoff;
-    }
-
     fn holds(&self, lane: &Arc<Lane>) -> bool {
         self.lane.as_ref().is_some_and(|held| Arc::ptr_eq(held, lane))
     }
@@ -128,7 +119,7 @@ impl Rdma {
         self.count(|stats| &stats.refused_pairs, 1);
         let mut state = lock(&self.state);
         state.asked = false;
-        state.back_off();
+        state.backoff.start(0);
         state.lane.take_if(|lane| lane.peer.get().is_none());
     }
 
@@ -139,7 +130,7 @@ impl Rdma {
     /// Whether an offer can be made. If a lane is all that is missing, it calls `ask`, once.
     pub(crate) fn is_ready(&self, ask: impl FnOnce()) -> bool {
         let mut state = lock(&self.state);
-        if state.closed || now() < state.retry_at {
+        if state.closed || !state.backoff.is_over() {
             return false;
         }
         if !state.ready && !std::mem::replace(&mut state.asked, true) {
@@ -157,7 +148,7 @@ impl Rdma {
         // SAFETY: the caller vouches for the memory.
         let Some(pinned) = (unsafe { lane.register(bytes.as_ptr(), bytes.len(), Access::RemoteRead) }) else {
             self.count(|stats| &stats.failed_registrations, 1);
-            lock(&self.state).back_off();
+            lock(&self.state).backoff.start(0);
             return None;
         };
         let RemoteBuffer { address, rkey } = pinned.region.remote();
@@ -173,11 +164,11 @@ impl Rdma {
         self.count(|stats| &stats.bytes_sent, taken);
         self.count(|stats| &stats.declined, usize::from(taken == 0));
         if taken > 0 && revoked {
-            lock(&self.state).backoff = 0;
+            lock(&self.state).backoff.reset();
         } else {
             // The peer does not say why, and its end of the lane may be gone.
             self.discard(&lane);
-            lock(&self.state).back_off();
+            lock(&self.state).backoff.start(0);
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use crate::record::{self, PART};
-use crate::transport::protection::TAG;
+use crate::transport::protection::{Opener, TAG};
 use crate::{Error, Result};
 
 /// It ends as an HTTP request does, so that a web server refuses it at once.
@@ -14,6 +14,7 @@ pub const STATUS: usize = 20;
 /// What comes before the records of a stream frame.
 pub const PREFIX: usize = HEADER + STATUS;
 pub const START: usize = HEADER + 8;
+pub const HELLO: usize = START + 4;
 pub const MAX_CONTROL: usize = 2048;
 pub const MAX_RECORDS: usize = PART + record::HEADER as usize;
 /// A record this long has a frame of its own, and is worth a copy less at the price of more work in system calls.
@@ -27,6 +28,8 @@ pub enum Kind {
     Start = 2,
     /// A `Status`, and any records.
     Stream = 3,
+    /// As `Start`, with a number behind the id. It makes the socket that connection's lane, and no frame follows.
+    Lane = 4,
 }
 
 pub fn header(kind: Kind, payload: usize) -> [u8; HEADER] {
@@ -41,10 +44,20 @@ pub fn parse_header(header: [u8; HEADER], has_started: bool, is_sealed: bool) ->
     let kind = match (header[0], has_started) {
         (1, false) if len <= MAX_CONTROL => Kind::Control,
         (2, false) if len == 8 || len == 8 + TAG => Kind::Start,
+        (4, false) if len == 12 || len == 12 + TAG => Kind::Lane,
         (3, true) if records <= MAX_RECORDS && records.is_multiple_of(8) => Kind::Stream,
         _ => return Err(Error::protocol("a frame has no valid header")),
     };
     Ok((kind, HEADER + len))
+}
+
+/// For a frame that names a connection in its first `len` bytes. Whoever has seen a handshake knows the ids, so on an
+/// encrypted connection it needs its tag.
+pub fn is_genuine(frame: &mut [u8], len: usize, opener: Option<&mut Opener>) -> bool {
+    match opener {
+        Some(opener) => opener.open(0, frame, len),
+        None => frame.len() == len,
+    }
 }
 
 /// The sender has closed, and reads no more.

@@ -31,6 +31,8 @@ pub enum Pause {
     /// A frame for the caller to act on.
     Control(Vec<u8>),
     Start(u64),
+    /// The hello of a lane, and how many bytes behind it have been read.
+    Lane(u64, Vec<u8>, usize),
 }
 
 /// Why no more frames will be read.
@@ -96,7 +98,7 @@ impl Inbound {
 
     /// Lets stream frames be read. Returns `false`, and changes nothing, if the peer's `Start` is not genuine.
     pub fn attach(&mut self, geometry: Geometry, mut opener: Option<Opener>) -> bool {
-        if self.start.as_mut().is_some_and(|frame| !is_genuine_start(frame, opener.as_mut())) {
+        if self.start.as_mut().is_some_and(|frame| !frame::is_genuine(frame, START, opener.as_mut())) {
             return false;
         }
         (self.capacity, self.lag) = (geometry.capacity, geometry.lag);
@@ -186,7 +188,8 @@ impl Inbound {
                     Some(LongFrame { bytes, len, available: 0, has_arrived: false, waits_until: None });
                 break;
             }
-            let Some(frame) = rest.get_mut(..len) else { break };
+            let Some(surplus) = rest.len().checked_sub(len) else { break };
+            let frame = &mut rest[..len];
             if kind == Kind::Stream && !self.queue.reserve(len - PREFIX - self.tag()) {
                 return Ok(Some(Pause::NoMemory));
             }
@@ -201,10 +204,14 @@ impl Inbound {
                     self.has_started = true;
                     if self.capacity == 0 {
                         self.start = Some(frame.into());
-                    } else if !is_genuine_start(frame, self.opener.as_mut().map(|(opener, _)| opener)) {
+                    } else if !frame::is_genuine(frame, START, self.opener.as_mut().map(|(opener, _)| opener))
+                    {
                         return Err(End::Forged);
                     }
                     return Ok(Some(Pause::Start(u64::from_le_bytes(id))));
+                }
+                (Kind::Lane, Some(&id)) => {
+                    return Ok(Some(Pause::Lane(u64::from_le_bytes(id), frame.into(), surplus)));
                 }
                 _ => return Ok(Some(Pause::Control(frame[HEADER..].into()))),
             }
@@ -328,14 +335,6 @@ impl Inbound {
     pub fn close(&mut self) {
         (self.socket, self.long, self.filled, self.raw) = (None, None, 0, Vec::new());
         self.queue.trim();
-    }
-}
-
-/// Whoever has seen a handshake knows the ids, so on an encrypted connection a `Start` needs its tag.
-fn is_genuine_start(frame: &mut [u8], opener: Option<&mut Opener>) -> bool {
-    match opener {
-        Some(opener) => opener.open(0, frame, START),
-        None => frame.len() == START,
     }
 }
 

@@ -175,11 +175,12 @@ impl Sockets {
         if now < schedule.keepalive.next_tick {
             return;
         }
-        let sockets = self.attached();
-        schedule.keepalive.tick(sockets.len(), now);
+        let (sockets, lanes) = (self.attached(), self.lanes());
+        schedule.keepalive.tick(sockets.len() + lanes.len(), now);
         let verdicts: Vec<_> = sockets.iter().map(|s| s.judge(&schedule.keepalive, sockets.len())).collect();
         drop(schedule);
         sockets.iter().zip(verdicts).for_each(|(socket, verdict)| socket.keep_alive(verdict));
+        lanes.iter().for_each(|lane| lane.tick(now));
     }
 
     /// For a caller that is busy with one socket: keeps the thread asleep, and serves the others in its place. One

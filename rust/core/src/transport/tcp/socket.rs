@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::frame::{Kind, Ledger, RESET, STOP, STOP_SEEN};
 use super::inbound::{End, Inbound, Pause};
+use super::lane::Role;
 use super::link::Burst;
 use super::outbound::Outbound;
 use super::sockets::Sockets;
@@ -20,7 +21,7 @@ use crate::sys::tcp::TcpSocket;
 use crate::sys::time::{MILLISECOND, SECOND};
 use crate::transport::datagram::device::Address;
 use crate::transport::datagram::engine::Event;
-use crate::transport::liveness::{Keepalive, Liveness, Monitored, Verdict};
+use crate::transport::liveness::{Keepalive, Liveness, Monitored, SILENT, Verdict, timed_out};
 use crate::wake::signal::{Observer, Signal};
 
 /// How long a peer may take over its next step in a handshake, and how long when other clients wait for its place.
@@ -176,10 +177,25 @@ impl Socket {
                 Ok(Pause::Start(_)) => {
                     self.end(Error::protocol("it starts a connection that is not open").into())
                 }
+                Ok(Pause::Lane(id, mut hello, surplus)) => self.become_lane(id, &mut hello, surplus),
                 Err(end) => self.end(end),
             }
             return;
         }
+    }
+
+    /// Hands the kernel's socket over to a connection's lane, or closes it if that has no use for it.
+    fn become_lane(&self, id: u64, hello: &mut [u8], surplus: usize) {
+        if self.attached.get().is_some() || !lock(&self.handshake).sent.is_empty() {
+            return self.end(Error::protocol("it starts a lane in the middle of a handshake").into());
+        }
+        // The greeting must be out before the lane's own bytes.
+        self.outbound.lock().0.flush();
+        let socket = self.inbound.lock().socket.clone();
+        self.shut(Error::CLOSED);
+        let lane = self.sockets.hub.inspect(|engine, _| engine.entry(id)?.lane.clone());
+        let role = if self.is_accepted { Role::Accepts } else { Role::Dials };
+        lane.zip(socket).and_then(|(lane, socket)| lane.attach(&self.sockets, socket, role, hello, surplus));
     }
 
     fn on_control(&self, message: Vec<u8>) {
@@ -248,10 +264,7 @@ impl Socket {
     pub(super) fn keep_alive(&self, verdict: Verdict) {
         match verdict {
             Verdict::Dead => {
-                let seconds = self.sockets.peer_timeout as f64 / 1e9;
-                self.end(
-                    Error::lost(format!("the peer has been silent for {seconds} s (peer_timeout)")).into(),
-                );
+                self.end(Error::lost(timed_out(SILENT, self.sockets.peer_timeout)).into());
             }
             Verdict::Ping => self.outbound.lock().0.ping(),
             // On a slow path, the peer's ping may be far behind the bytes that are arriving.

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustc_hash::FxHashMap;
 
+use super::lane::Lane;
 use super::schedule::Schedule;
 use super::socket::Socket;
 use crate::Error;
@@ -23,14 +24,17 @@ use crate::wake::signal::Observer;
 
 /// The most accepted sockets that carry no connection yet. Further clients wait in the kernel's backlog.
 const MAX_UNATTACHED: usize = 256;
+/// The most lanes, each of which takes a descriptor and megabytes of the kernel's buffers.
+const MAX_LANES: usize = 64;
 const LISTENER: u64 = 0;
 
 counters! {
     TcpStats {
         tcp_sockets,
+        tcp_lanes,
         /// Accepted sockets that said nothing, or something that is not burstwire.
         tcp_strangers,
-        /// Encrypted connections that failed for a frame that their peer had not sealed.
+        /// Sockets of encrypted connections that were closed for bytes that their peer had not sealed.
         tcp_forged,
         /// Times that frames stayed in the kernel for lack of memory.
         tcp_no_memory,
@@ -47,6 +51,8 @@ struct Table {
     /// Those that carry no connection yet, oldest first, and how many of them were accepted.
     unattached: BTreeMap<u64, Arc<Socket>>,
     accepted: usize,
+    /// By the tokens of their sockets.
+    lanes: FxHashMap<u64, Arc<Lane>>,
     last_token: u64,
     listener: Option<Arc<TcpSocket>>,
     /// `None` once stopped.
@@ -108,21 +114,66 @@ impl Sockets {
     pub fn dial(&self, remote: SocketAddr, number: u64, message: &[u8]) -> io::Result<()> {
         let socket = match self.get(&Address::Tcp { remote, socket: number }) {
             Some(socket) => socket,
-            None => self.add(TcpSocket::connect(self.own, remote)?, remote, Some((number, message)))?,
+            // It has its first message before any thread can see it fail, so that the report can quote that.
+            None => self.add(TcpSocket::connect(self.own, remote)?, remote, Some(number), |socket| {
+                socket.send_control(message, true)
+            })?,
         };
         socket.send_control(message, true);
         Ok(())
     }
 
-    /// A dialled socket has its first message before any thread can see it fail, so that the report can quote that.
-    fn add(&self, tcp: TcpSocket, remote: SocketAddr, dial: Option<(u64, &[u8])>) -> io::Result<Arc<Socket>> {
+    /// Starts to open a socket for a lane, unless one is on its way or there are enough.
+    pub fn dial_lane(&self, lane: &Lane, remote: SocketAddr) -> io::Result<()> {
+        let table = lock(&self.table);
+        let is_needed = !table.by_route.contains_key(&(lane.id, remote))
+            && table.lanes.len() + table.unattached.len() - table.accepted < MAX_LANES;
+        drop(table);
+        let Some(hello) = is_needed.then(|| lane.dial()).flatten() else { return Ok(()) };
+        let greet = |socket: &Socket| socket.outbound.lock().0.append(&hello);
+        self.add(TcpSocket::connect(self.own, remote)?, remote, Some(lane.id), greet).map(drop)
+    }
+
+    /// Returns the token of the lane's socket, unless there is no place for it.
+    pub(super) fn add_lane(&self, lane: &Arc<Lane>, socket: &TcpSocket) -> Option<u64> {
+        let mut table = lock(&self.table);
+        let token = Some(table.last_token + 1).filter(|_| table.lanes.len() < MAX_LANES)?;
+        table.epoll.as_ref()?.add_disarmed(socket.fd().raw(), token).ok()?;
+        table.last_token = token;
+        table.lanes.insert(token, lane.clone());
+        Some(token)
+    }
+
+    /// Has the lane `announce` that its socket has `data` or `room`, once.
+    pub(super) fn arm_lane(&self, token: u64, socket: &TcpSocket, data: bool, room: bool) {
+        self.epoll().inspect(|epoll| epoll.arm(socket.fd().raw(), token, data, room));
+    }
+
+    pub(super) fn remove_lane(&self, token: u64, socket: &TcpSocket) {
+        let mut table = lock(&self.table);
+        table.epoll.iter().for_each(|epoll| _ = epoll.remove(socket.fd().raw()));
+        table.lanes.remove(&token);
+    }
+
+    pub(super) fn lanes(&self) -> Vec<Arc<Lane>> {
+        lock(&self.table).lanes.values().cloned().collect()
+    }
+
+    /// A socket that was `dialled` has that number in its route. No thread sees it until it has been `prepare`d.
+    fn add(
+        &self,
+        tcp: TcpSocket,
+        remote: SocketAddr,
+        dialled: Option<u64>,
+        prepare: impl FnOnce(&Socket),
+    ) -> io::Result<Arc<Socket>> {
         let (mut table, tcp) = (lock(&self.table), Arc::new(tcp));
         let this = self.this.upgrade().ok_or(io::ErrorKind::NotConnected)?;
         table.last_token += 1;
-        let (token, number) = (table.last_token, dial.map_or(table.last_token, |(number, _)| number));
+        let (token, number) = (table.last_token, dialled.unwrap_or(table.last_token));
         let route = Address::Tcp { remote, socket: number };
-        let socket = Arc::new(Socket::new(this, tcp.clone(), route, token, dial.is_none()));
-        dial.inspect(|(_, message)| socket.send_control(message, true));
+        let socket = Arc::new(Socket::new(this, tcp.clone(), route, token, dialled.is_none()));
+        prepare(&socket);
         table.watch(&tcp, token)?;
         table.by_token.insert(token, socket.clone());
         table.by_route.insert((number, remote), socket.clone());
@@ -139,7 +190,7 @@ impl Sockets {
             if lock(&self.table).accepted >= MAX_UNATTACHED {
                 break true;
             }
-            match listener.accept().and_then(|(socket, remote)| self.add(socket, remote, None)) {
+            match listener.accept().and_then(|(socket, remote)| self.add(socket, remote, None, |_| {})) {
                 Ok(_) => {}
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => break error.kind() != io::ErrorKind::WouldBlock,
@@ -226,7 +277,10 @@ impl Sockets {
                     socket.receive(patient);
                 }
                 None if token == LISTENER => self.accept(),
-                None => {}
+                None => {
+                    let lane = lock(&self.table).lanes.get(&token).cloned();
+                    lane.inspect(|lane| lane.announce());
+                }
             }
         }
         has_any
@@ -269,7 +323,11 @@ impl Sockets {
 
     pub fn stats(&self) -> TcpStats {
         let table = lock(&self.table);
-        TcpStats { tcp_sockets: table.by_token.len() as u64, ..table.stats }
+        TcpStats {
+            tcp_sockets: table.by_token.len() as u64,
+            tcp_lanes: table.lanes.len() as u64,
+            ..table.stats
+        }
     }
 
     /// Closes every socket, and ends the thread.
@@ -280,6 +338,7 @@ impl Sockets {
         let all: Vec<_> = table.by_token.values().cloned().collect();
         drop(table);
         all.iter().for_each(|socket| socket.shut(Error::CLOSED));
+        self.lanes().iter().for_each(|lane| lane.close());
         self.schedule.lock().stop();
     }
 }

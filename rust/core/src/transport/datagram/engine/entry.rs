@@ -12,6 +12,7 @@ use crate::transport::datagram::reliable::{Channel, Path};
 use crate::transport::datagram::sealing::Protection;
 use crate::transport::liveness::Monitored;
 use crate::transport::protection::Keys;
+use crate::transport::tcp::Lane;
 use crate::wake::signal::{Observer, Signal};
 use crate::{Error, Result};
 
@@ -33,6 +34,8 @@ pub struct Entry {
     pub monitored: Option<Arc<dyn Monitored>>,
     /// Until the connection is established, for a link that seals what it carries itself.
     pub keys: Option<Box<Keys>>,
+    /// Where a connection over UDP may have one.
+    pub lane: Option<Arc<Lane>>,
     pub signal: Arc<Signal>,
     /// Hears when the peer may be waiting for the program to read.
     pub knock: Option<Arc<dyn Observer>>,
@@ -72,6 +75,7 @@ impl Entry {
             protection: None,
             monitored: None,
             keys: None,
+            lane: None,
             signal: Arc::default(),
             knock: None,
             window,
@@ -166,8 +170,8 @@ impl Entry {
             receiver.queue.read_to_slice(receiver.delivered - HEADER, &mut last);
             u64::from_le_bytes(last) == Record::Mark.encode()
         };
-        unread >= self.window / 2
-            || (matches!(self.route, Address::Ib(_)) && unread >= HEADER && ends_in_mark())
+        let takes_offers = self.lane.is_some() || matches!(self.route, Address::Ib(_));
+        unread >= self.window / 2 || (takes_offers && unread >= HEADER && ends_in_mark())
     }
 
     pub fn knock_if_backlogged(&self) {

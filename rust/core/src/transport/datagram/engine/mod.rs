@@ -105,7 +105,7 @@ pub enum Event {
     DeviceDown(String),
     /// A thread of the library has panicked. Every connection has failed, and the endpoint must be closed.
     Failed(String),
-    /// The connection asks for an RC queue pair. `Rdma::use_lane` or `Rdma::give_up` must answer.
+    /// The connection asks for a lane. On verbs, `Rdma::use_lane` or `Rdma::give_up` must answer.
     WantsLane {
         id: u64,
     },

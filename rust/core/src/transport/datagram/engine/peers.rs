@@ -14,7 +14,7 @@ use crate::transport::datagram::device::Address;
 use crate::transport::datagram::reliable::Path;
 use crate::transport::datagram::reliable::mtu::PathMtu;
 use crate::transport::datagram::wire;
-use crate::transport::liveness::{Liveness, Monitored, Verdict};
+use crate::transport::liveness::{Liveness, Monitored, SILENT, Verdict, timed_out};
 
 /// The most connections of one peer that an audit asks about.
 const AUDIT_MEMBERS: usize = 16;
@@ -200,13 +200,12 @@ impl Engine {
     }
 
     pub(super) fn silence(&mut self, id: u64, what: &str) -> Error {
-        let seconds = self.peer_timeout as f64 / 1e9;
         let detail = self.peer_of(id).and_then(|(_, peer)| {
             let error = peer.last_errno.map(io::Error::from_raw_os_error);
             let stray = peer.stray().map(|text| format!("; {text}"));
             stray.or(error.map(|error| format!("; the last send failed: {error}")))
         });
-        Error::lost(format!("the peer {what} for {seconds} s (peer_timeout){}", detail.unwrap_or_default()))
+        Error::lost(timed_out(what, self.peer_timeout) + &detail.unwrap_or_default())
     }
 
     pub(super) fn keepalive_tick(&mut self, now: u64) {
@@ -234,7 +233,7 @@ impl Engine {
         elders.into_iter().for_each(|id| self.ping(id, 0));
         quiet.into_iter().for_each(|key| self.ping_peer(key, 0));
         for (key, id) in dead {
-            let reason = self.silence(id, "has been silent");
+            let reason = self.silence(id, SILENT);
             self.fail_peer(key, &reason);
         }
     }
