@@ -1,4 +1,4 @@
-"""The lane of an independent client over UDP, written from docs/wire.md. It shares no code with the library."""
+"""The lane of a client over UDP, written from docs/wire.md. It shares no code with the library."""
 
 import socket
 import struct

@@ -1,4 +1,4 @@
-"""A real endpoint against an independent client with a lane, whose hellos, offers and bytes may be anything."""
+"""A real endpoint against an independent client, whose lane may carry anything."""
 
 import contextlib
 import socket
