@@ -1,7 +1,7 @@
 """Fast, reliable messages between Python processes."""
 
-# The bindings ask for `_green` and `_pointers` at moments when there may be no descriptor to load them with.
-from burstwire import _core, _green, _pointers, backoff, mtu, params  # noqa: F401
+# The bindings ask for `_dlpack`, `_green` and `_pointers` at moments when there may be no descriptor to load them with.
+from burstwire import _core, _dlpack, _green, _pointers, backoff, mtu, params  # noqa: F401
 from burstwire._core import Connection, SendRing, Transfer
 from burstwire.endpoint import Endpoint, connect, listen
 from burstwire.errors import (

@@ -1,9 +1,15 @@
-"""What Python hands to `_core.Endpoint.establish`. The core's type stub imports these."""
+"""What Python hands to the core. The core's type stub imports these."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from burstwire.params import Limits
+
+
+class Tensor(Protocol):
+    """An array or a tensor that offers DLPack. Those on the CPU serve wherever a buffer does."""
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
 
 
 class Path(NamedTuple):
@@ -29,6 +35,7 @@ class Details(NamedTuple):
     #: The name of the transport that the client chose.
     transport: str
     encrypted: bool
+    has_proved_secret: bool
     private_data: bytes
     limits: Limits
     passed_over: tuple[tuple[str, str], ...]

@@ -45,7 +45,7 @@ class Rejected(Error, ConnectionError):
 
 
 class AuthError(Error, ConnectionError):
-    """The two ends do not hold the same secret."""
+    """The two ends do not hold the same secret, or lack one for what was asked."""
 
 
 class BrokenPipe(Error, BrokenPipeError):
@@ -79,6 +79,10 @@ class Timeout(Error, TimeoutError):
 
 class InvalidState(Error, ValueError):
     """The object is closed, or was inherited through `fork`. Like a closed file's, it is a `ValueError`."""
+
+
+class UnexpectedMessage(Error, ValueError):
+    """The next message is not the frames or the object that the call receives. It stays queued."""
 
 
 class BindError(Error, OSError):

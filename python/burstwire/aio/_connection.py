@@ -15,6 +15,8 @@ from burstwire.params import Limits
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
+    from burstwire._core_types import Tensor
+
 #: A close stops waiting for the peer's last word after a while, which no event announces.
 _CLOSE_RECHECK = 0.05
 
@@ -28,21 +30,21 @@ class Connection:
         self._sync, self._steps = sync, _core.Stepper(sync)
         self._sends, self._receives = Direction(), Direction()
 
-    async def send(self, buf: "Buffer", *, timeout: float | None = None) -> None:
+    async def send(self, buf: "Buffer | Tensor", *, timeout: float | None = None) -> None:
         """Send one message. If this raises or is cancelled, nothing is delivered."""
         if timeout is not None:
             check_timeout(timeout)
         if not self._steps.try_send(buf):
             await self._sends.run(self._steps.sending(buf), timeout)
 
-    async def send_parts(self, bufs: Iterable["Buffer"], *, timeout: float | None = None) -> None:
+    async def send_parts(self, bufs: Iterable["Buffer | Tensor"], *, timeout: float | None = None) -> None:
         """Send several buffers as one message."""
         if timeout is not None:
             check_timeout(timeout)
         if operation := self._steps.sending_parts(bufs):
             await self._sends.run(operation, timeout)
 
-    async def send_many(self, bufs: Iterable["Buffer"], *, timeout: float | None = None) -> None:
+    async def send_many(self, bufs: Iterable["Buffer | Tensor"], *, timeout: float | None = None) -> None:
         """Send each buffer as a message. Any exception's `sent`, a cancellation's too, says how many went."""
         # Adding to `sent` can run out of memory, so the messages that have just gone are in `count` first.
         steps, sent, count, turn = self._steps, 0, 0, None
@@ -50,7 +52,7 @@ class Connection:
             deadline = deadline_after(timeout)
             # Any other iterable may reuse its buffer from one item to the next.
             is_inert = type(bufs) is list or type(bufs) is tuple
-            for batch in [cast("Sequence[Buffer]", bufs)] if is_inert else ((buf,) for buf in bufs):
+            for batch in [cast("Sequence[Buffer | Tensor]", bufs)] if is_inert else ((buf,) for buf in bufs):
                 first = sent
                 while sent - first < len(batch):
                     if not (count := steps.try_send_many(batch, sent - first, turn)):
@@ -69,7 +71,31 @@ class Connection:
             if turn:
                 turn.cancel()
 
-    def isend(self, buf: "Buffer") -> _core.Transfer[None]:
+    async def send_frames(self, bufs: Iterable["Buffer | Tensor"], *, timeout: float | None = None) -> None:
+        """Send several buffers as one message that keeps their bounds, for `recv_frames`."""
+        if timeout is not None:
+            check_timeout(timeout)
+        if operation := self._steps.sending_frames(bufs):
+            await self._sends.run(operation, timeout)
+
+    async def send_object(self, obj: object, *, timeout: float | None = None) -> None:
+        """Pickle an object and send it as one message. Its arrays and tensors are not copied first."""
+        if timeout is not None:
+            check_timeout(timeout)
+        if operation := self._steps.sending_object(obj):
+            await self._sends.run(operation, timeout)
+
+    def isend_frames(self, bufs: Iterable["Buffer | Tensor"]) -> _core.Transfer[None]:
+        """Start `send_frames`, and return its `Transfer`. The buffers belong to that until it is done."""
+        self._sends.take_over()
+        return self._sync.isend_frames(bufs)
+
+    def isend_object(self, obj: object) -> _core.Transfer[None]:
+        """Start `send_object`, and return its `Transfer`. The arrays belong to that until it is done."""
+        self._sends.take_over()
+        return self._sync.isend_object(obj)
+
+    def isend(self, buf: "Buffer | Tensor") -> _core.Transfer[None]:
         """Start to send one message, and return its `Transfer`, which moves whether or not it is awaited."""
         self._sends.take_over()
         return self._sync.isend(buf)
@@ -79,7 +105,7 @@ class Connection:
         self._receives.take_over()
         return self._sync.irecv()
 
-    def irecv_into(self, buf: "Buffer") -> _core.Transfer[int]:
+    def irecv_into(self, buf: "Buffer | Tensor") -> _core.Transfer[int]:
         """Start to receive the next message into a writable buffer, and return its `Transfer`."""
         self._receives.take_over()
         return self._sync.irecv_into(buf)
@@ -99,13 +125,29 @@ class Connection:
             return received
         return message
 
-    async def recv_into(self, buf: "Buffer", *, timeout: float | None = None) -> int:
+    async def recv_into(self, buf: "Buffer | Tensor", *, timeout: float | None = None) -> int:
         """Receive the next message into the start of a writable buffer, and return its length."""
         if timeout is not None:
             check_timeout(timeout)
         if (size := self._steps.try_recv_into(buf)) is None:
             return int(await self._receives.run(self._steps.receiving_into(buf), timeout))
         return size
+
+    async def recv_frames(self, *, timeout: float | None = None) -> list[memoryview]:
+        """Receive what `send_frames` sent, as writable `memoryview`s that are aligned to 64 bytes."""
+        frames: list[memoryview] = await self._recv_frames(False, timeout)
+        return frames
+
+    async def recv_object(self, *, timeout: float | None = None) -> Any:
+        """Receive what `send_object` sent, from a peer that has proved a secret or is this user on shm."""
+        return await self._recv_frames(True, timeout)
+
+    async def _recv_frames(self, is_object: bool, timeout: float | None) -> Any:
+        if timeout is not None:
+            check_timeout(timeout)
+        if ready := self._steps.try_recv_frames(is_object):
+            return ready[0]
+        return await self._receives.run(self._steps.receiving_frames(is_object), timeout)
 
     async def recv_many(self, limit: int, *, timeout: float | None = None) -> list[bytes]:
         """Wait for one message, and return it with those that are ready after it, up to `limit` in all."""

@@ -466,6 +466,7 @@ class Manager:
             str(self.local.route()),
             session.transport,
             bool(session.transport) and encryption.is_encrypted(self.local, session),
+            self.local.secret is not None,
             handshake.private_data,
             limits,
             choice.passed_over,

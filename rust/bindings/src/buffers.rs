@@ -18,7 +18,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 
 use crate::objects::{exception, try_int};
-use crate::pointers;
+use crate::{dlpack, pointers};
 
 /// An export. While it lasts, the object cannot move or free the memory. Those that leave this module are
 /// contiguous and hold no pointers.
@@ -75,12 +75,18 @@ impl<'py> View<'py> {
         }
     }
 
-    /// An export of any layout, with or without a format.
+    /// An export of any layout, with or without a format, or else through DLPack.
     fn of_any_layout(object: &Bound<'py, PyAny>, flags: i32) -> PyResult<Self> {
-        match Self::get(object, flags | ffi::PyBUF_FULL_RO) {
-            Err(error) if is_refusal(object.py(), &error) => Self::get(object, flags | ffi::PyBUF_INDIRECT),
-            described => described,
+        let is_refused = |view: &PyResult<Self>| view.as_ref().is_err_and(|error| is_refusal(object.py(), error));
+        let mut view = Self::get(object, flags | ffi::PyBUF_FULL_RO);
+        if is_refused(&view) {
+            view = Self::get(object, flags | ffi::PyBUF_INDIRECT);
         }
+        if is_refused(&view) && dlpack::is_offered(object)? {
+            let tensor = dlpack::Tensor::of(object, flags & ffi::PyBUF_WRITABLE != 0)?;
+            view = Self::get(tensor.as_any(), flags | ffi::PyBUF_FULL_RO);
+        }
+        view
     }
 
     #[inline]
@@ -223,21 +229,31 @@ enum Part {
 
 impl Parts {
     pub fn push(&mut self, py: Python<'_>, part: Message<'_>) -> PyResult<()> {
-        let no_memory = |_| exception::<PyMemoryError>(py, "no memory for the parts of a message");
-        let bytes = part.bytes();
-        self.0.try_reserve(1).map_err(no_memory)?;
+        if part.bytes().len() <= size_of::<Part>() {
+            return self.push_copy(py, part.bytes());
+        }
+        self.0.try_reserve(1).map_err(|_| Self::no_memory(py))?;
+        self.0.push(Part::Lent(part.export()?));
+        Ok(())
+    }
+
+    pub fn push_copy(&mut self, py: Python<'_>, bytes: &[u8]) -> PyResult<()> {
         match self.0.last_mut() {
-            _ if bytes.len() > size_of::<Part>() => self.0.push(Part::Lent(part.export()?)),
             Some(Part::Copied(run)) if run.len() < burstwire_core::PART => {
-                run.try_reserve(bytes.len()).map_err(no_memory)?;
+                run.try_reserve(bytes.len()).map_err(|_| Self::no_memory(py))?;
                 run.extend_from_slice(bytes);
+                Ok(())
             }
             _ => {
+                self.0.try_reserve(1).map_err(|_| Self::no_memory(py))?;
                 self.0.push(Part::Copied(Vec::new()));
-                return self.push(py, part);
+                self.push_copy(py, bytes)
             }
         }
-        Ok(())
+    }
+
+    pub fn no_memory(py: Python<'_>) -> PyErr {
+        exception::<PyMemoryError>(py, "no memory for the parts of a message")
     }
 }
 
@@ -283,9 +299,9 @@ impl<'py> Message<'py> {
     fn unusual(object: &Bound<'py, PyAny>) -> PyResult<Self> {
         let py = object.py();
         // SAFETY: the thread is attached and the object is alive.
-        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
+        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 && !dlpack::is_offered(object)? {
             let kind = object.get_type().name()?;
-            let hint = if kind == "str" { "; encode it first" } else { "" };
+            let hint = if kind == "str" { "; encode it first, or use send_object" } else { "; use send_object" };
             let message = format!("a message must be a bytes-like object, not {kind}{hint}");
             return Err(exception::<PyTypeError>(py, &message));
         }

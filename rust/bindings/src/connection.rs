@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
 use burstwire_core::buffer::SendBuffer;
+use burstwire_core::frames::Content;
 use burstwire_core::operation::{Driver, Operation};
 use burstwire_core::selector::Selectable;
 use burstwire_core::sys::fork::Local;
@@ -18,12 +19,13 @@ use crate::arguments::{Limit, Seconds};
 use crate::blocking::{block, deadline, give_way};
 use crate::buffers::{Blank, Export, Fresh, Given, Message, Unfilled, View};
 use crate::descriptor::Fileno;
-use crate::errors::{class, has_failed, is_exiting, own, to_exception};
+use crate::errors::{class, has_failed, is_exiting, named, own, to_exception};
+use crate::frames::{self, Packed};
 use crate::green::{self, Hub};
 use crate::objects::{call, int, list, text};
 use crate::returns::{Spare, release, to_object};
 use crate::transfer::Transfer;
-use crate::{batches, parts};
+use crate::{batches, parts, pickling};
 
 /// A loop in C, such as `list(connection)`, runs no bytecode. So one in this many of its receives gives way.
 const GIVE_WAY_EVERY: u8 = 16;
@@ -36,6 +38,7 @@ pub struct Details {
     local_address: Py<PyString>,
     pub transport: Py<PyString>,
     encrypted: bool,
+    has_proved_secret: bool,
     private_data: Py<PyBytes>,
     pub limits: Py<PyAny>,
     passed_over: Py<PyAny>,
@@ -45,9 +48,9 @@ impl FromPyObject<'_, '_> for Details {
     type Error = PyErr;
 
     fn extract(details: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let (peer, local_address, transport, encrypted, private_data, limits, passed_over) =
+        let (peer, local_address, transport, encrypted, has_proved_secret, private_data, limits, passed_over) =
             details.extract()?;
-        Ok(Self { peer, local_address, transport, encrypted, private_data, limits, passed_over })
+        Ok(Self { peer, local_address, transport, encrypted, has_proved_secret, private_data, limits, passed_over })
     }
 }
 
@@ -170,6 +173,50 @@ impl Connection {
         self.call(py, deadline, |core, driver| core.send(driver, buffer)).map(drop)
     }
 
+    fn send_packed(&self, py: Python<'_>, packed: Packed, deadline: &mut Deadline) -> PyResult<()> {
+        if packed.try_send(self.core(py)?) {
+            return Ok(());
+        }
+        let buffer = packed.into_buffer(py)?;
+        self.call(py, deadline, |core, driver| core.send(driver, buffer)).map(drop)
+    }
+
+    fn isend_packed<'py>(this: &Bound<'py, Self>, packed: Packed) -> PyResult<Bound<'py, Transfer>> {
+        let (py, transfer) = (this.py(), Transfer::new(this)?);
+        if packed.try_send(this.get().core(py)?) {
+            return Ok(Transfer::finished(transfer, py.None()));
+        }
+        let buffer = packed.into_buffer(py)?;
+        Transfer::started(transfer, |core| core.send(Driver::Progress, buffer))
+    }
+
+    /// Unpickling runs whatever the peer wants, so an object is taken only from one that is trusted.
+    #[inline]
+    pub fn core_for(&self, py: Python<'_>, content: Content) -> PyResult<&Arc<core::Connection>> {
+        let core = self.core(py)?;
+        if content == Content::Frames || self.details.has_proved_secret || core.is_with_same_user() {
+            return Ok(core);
+        }
+        let message = format!(
+            "{}: recv_object unpickles only from a peer that has proved a secret, or that is the same user on shared \
+             memory; give both ends the same `secret` or BURSTWIRE_SECRET",
+            self.subject
+        );
+        Err(named(py, "AuthError", message, None))
+    }
+
+    fn receive_frames<'py>(
+        &self,
+        py: Python<'py>,
+        content: Content,
+        mut deadline: Deadline,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        match frames::try_receive(self.core_for(py, content)?, content, deadline.may_block()) {
+            Some(message) => frames::unpack(py, content, message),
+            None => self.call(py, &mut deadline, |core, driver| core.receive_frames(driver, content)),
+        }
+    }
+
     #[inline]
     fn give_way_at_times(&self, py: Python<'_>) -> PyResult<()> {
         let count = self.receives.load(Relaxed).wrapping_add(1);
@@ -209,7 +256,7 @@ impl Drop for Connection {
 
 #[pymethods]
 impl Connection {
-    /// Send one message: any object with the buffer protocol. If this raises, nothing is delivered.
+    /// Send one message: a buffer, or an array or tensor on the CPU. If this raises, nothing is delivered.
     #[pyo3(signature = (buf, *, timeout = None))]
     fn send(&self, buf: &Bound<'_, PyAny>, timeout: Option<Seconds>) -> PyResult<()> {
         let deadline = &mut deadline(timeout);
@@ -233,6 +280,28 @@ impl Connection {
                 text(py, "sent").and_then(|name| error.value(py).setattr(name, int(py, sent as u64)?)).ok();
             },
         )
+    }
+
+    /// Send several buffers as one message that keeps their bounds, for `recv_frames`.
+    #[pyo3(signature = (bufs, *, timeout = None))]
+    fn send_frames(&self, bufs: &Bound<'_, PyAny>, timeout: Option<Seconds>) -> PyResult<()> {
+        self.send_packed(bufs.py(), Packed::frames(bufs)?, &mut deadline(timeout))
+    }
+
+    /// Pickle an object and send it as one message, for `recv_object`. Its arrays and tensors are not copied first.
+    #[pyo3(signature = (obj, *, timeout = None))]
+    fn send_object(&self, obj: &Bound<'_, PyAny>, timeout: Option<Seconds>) -> PyResult<()> {
+        self.send_packed(obj.py(), pickling::dump(obj)?, &mut deadline(timeout))
+    }
+
+    /// Start `send_frames`, and return its `Transfer` at once. The buffers belong to that until it is done.
+    fn isend_frames<'py>(this: &Bound<'py, Self>, bufs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Transfer>> {
+        Self::isend_packed(this, Packed::frames(bufs)?)
+    }
+
+    /// Start `send_object`, and return its `Transfer`. The object's arrays belong to that until it is done.
+    fn isend_object<'py>(this: &Bound<'py, Self>, obj: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Transfer>> {
+        Self::isend_packed(this, pickling::dump(obj)?)
     }
 
     /// Start to send one message, and return its `Transfer` at once. The buffer belongs to that until it is done.
@@ -294,6 +363,18 @@ impl Connection {
         let (buffer, spare) = (Box::new(Export::new(view)), Spare::new(py)?);
         let operation = self.begin(py, |core, driver| core.receive_into(driver, buffer))?;
         self.finish(py, &operation, deadline, NEVER, Some(spare))
+    }
+
+    /// Receive what `send_frames` sent, as a list of writable `memoryview`s that are aligned to 64 bytes.
+    #[pyo3(signature = (*, timeout = None))]
+    fn recv_frames<'py>(&self, py: Python<'py>, timeout: Option<Seconds>) -> PyResult<Bound<'py, PyAny>> {
+        self.receive_frames(py, Content::Frames, deadline(timeout))
+    }
+
+    /// Receive what `send_object` sent. The peer must have proved a secret, or be the same user on shared memory.
+    #[pyo3(signature = (*, timeout = None))]
+    fn recv_object<'py>(&self, py: Python<'py>, timeout: Option<Seconds>) -> PyResult<Bound<'py, PyAny>> {
+        self.receive_frames(py, Content::Object, deadline(timeout))
     }
 
     /// Wait for one message, and return it with those that are ready after it, up to `limit` in all.

@@ -79,7 +79,7 @@ pub fn refused(py: Python<'_>, action: &str, error: std::io::Error) -> PyErr {
     build().map_or_else(|error| error, PyErr::from_value)
 }
 
-fn named(py: Python<'_>, class: &str, message: String, attribute: Option<(&str, u64)>) -> PyErr {
+pub fn named(py: Python<'_>, class: &str, message: String, attribute: Option<(&str, u64)>) -> PyErr {
     let build = || {
         let exception = call(&self::class(py, class)?, text(py, &message)?.as_any())?;
         attribute.map_or(Ok(()), |(name, value)| exception.setattr(text(py, name)?, int(py, value)?))?;
@@ -113,6 +113,7 @@ pub fn to_exception(py: Python<'_>, error: &Error, subject: &str) -> PyErr {
             attribute = Some(("needed", *needed as u64));
             "BufferTooSmall"
         }
+        Error::Unexpected(_) => "UnexpectedMessage",
         Error::Invalid(_) => "InvalidState",
         Error::Interrupted => return PyKeyboardInterrupt::new_err(()),
         Error::NoMemory(_) => return exception::<PyMemoryError>(py, &message),

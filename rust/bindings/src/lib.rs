@@ -8,14 +8,17 @@ mod buffers;
 mod connection;
 mod descriptor;
 mod device;
+mod dlpack;
 mod encryption;
 mod endpoint;
 mod errors;
+mod frames;
 mod green;
 mod life;
 mod objects;
 mod operation;
 mod parts;
+mod pickling;
 mod pointers;
 mod returns;
 mod ring;
@@ -63,6 +66,8 @@ mod _core {
         burstwire_core::detect_processor();
         crate::blocking::prepare(module.py())?;
         crate::green::prepare(module.py())?;
+        crate::pickling::prepare(module.py())?;
+        crate::frames::prepare(module.py());
         crate::shortcuts::install(module.py())
     }
 }

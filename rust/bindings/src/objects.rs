@@ -47,10 +47,27 @@ pub fn list<'py>(
 }
 
 pub fn call<'py>(function: &Bound<'py, PyAny>, argument: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    call_with(function, argument, None)
+}
+
+pub fn call_with_two<'py>(
+    function: &Bound<'py, PyAny>,
+    first: &Bound<'py, PyAny>,
+    second: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    call_with(function, first, Some(second))
+}
+
+fn call_with<'py>(
+    function: &Bound<'py, PyAny>,
+    first: &Bound<'py, PyAny>,
+    second: Option<&Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
     let end = std::ptr::null_mut::<ffi::PyObject>();
-    // SAFETY: as in `int`. Both objects are alive, and a null ends the arguments.
+    // SAFETY: as in `int`. The objects are alive, and a null ends the arguments.
     unsafe {
-        let result = ffi::PyObject_CallFunctionObjArgs(function.as_ptr(), argument.as_ptr(), end);
+        let second = second.map_or(end, Bound::as_ptr);
+        let result = ffi::PyObject_CallFunctionObjArgs(function.as_ptr(), first.as_ptr(), second, end);
         Bound::from_owned_ptr_or_err(function.py(), result)
     }
 }

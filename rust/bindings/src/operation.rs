@@ -40,7 +40,7 @@ pub enum Progress {
 pub struct Operation {
     core: Local<core::Operation>,
     connection: Py<Connection>,
-    /// The most that it copies.
+    /// The most that it copies, as far as that is known.
     size: usize,
     moved: usize,
     token: u64,
@@ -107,7 +107,7 @@ impl Operation {
         let (core, moved) = (self.core.get()?, &mut self.moved);
         let spins = idle.then_some(&core.connection().spins);
         let would_spin = reactor.is_some() && spins.is_some_and(|spins| spins.is_promising());
-        if self.size <= LARGE {
+        if self.size.max(*moved) <= LARGE {
             let polled = core.poll(Task::new(reactor.filter(|_| !would_spin), spins, moved));
             if !(would_spin && matches!(polled, Err(Pending::Blocked(_)))) {
                 return polled;

@@ -13,7 +13,7 @@ use crate::buffers::{Message, Parts};
 use crate::connection::Connection;
 
 /// How many parts are taken before others may run.
-const BATCH: usize = 1024;
+pub const BATCH: usize = 1024;
 
 #[derive(Default)]
 pub struct Gathering {

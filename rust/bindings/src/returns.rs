@@ -7,6 +7,7 @@ use burstwire_core::sys::copy::copy;
 use pyo3::prelude::*;
 
 use crate::buffers::Unfilled;
+use crate::frames;
 use crate::objects::{call, imported, int, text, try_int};
 
 /// A copy longer than this releases the interpreter.
@@ -21,7 +22,7 @@ impl Spare {
     }
 }
 
-/// If it fails, `outcome` is as it was. Only a transfer has a message that is not a `bytes` already.
+/// If it fails, `outcome` is as it was, unless it is frames. Only a transfer has a message that is not a `bytes` already.
 pub fn to_object<'py>(
     py: Python<'py>,
     outcome: &mut Outcome,
@@ -34,6 +35,7 @@ pub fn to_object<'py>(
             drop(spare);
             made.map_or_else(|| int(py, *size as u64), Ok)
         }
+        Outcome::Frames(content, message) => frames::unpack(py, *content, std::mem::take(message)),
         Outcome::Message(Stash::Own(bytes)) => {
             let mut object = Unfilled::new(py, bytes.len())?;
             let mut fill = || copy(bytes, object.space());

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use burstwire_core::buffer::{ReceiveBuffer, SendBuffer};
 use burstwire_core::connection as core;
+use burstwire_core::frames::Content;
 use burstwire_core::operation::Driver;
 use burstwire_core::wake::task;
 use pyo3::prelude::*;
@@ -13,9 +14,11 @@ use crate::arguments::Limit;
 use crate::batches::{self, BATCH};
 use crate::buffers::{Blank, Export, Fresh, Given, Message, View};
 use crate::connection::Connection;
-use crate::objects::int;
+use crate::frames::{self, Packed};
+use crate::objects::{int, list};
 use crate::operation::Operation;
 use crate::parts::Gathering;
+use crate::pickling;
 use crate::returns::Spare;
 
 #[pyfunction]
@@ -39,6 +42,18 @@ impl Stepper {
     fn ready(&self) -> Option<&Arc<core::Connection>> {
         self.connection.get().core.get().ok().filter(|_| !slice_is_spent())
     }
+
+    fn sending_packed(&self, py: Python<'_>, packed: Packed) -> PyResult<Option<Operation>> {
+        if self.ready().is_some_and(|core| packed.try_send(core)) {
+            return Ok(None);
+        }
+        let (size, buffer) = (packed.size(), packed.into_buffer(py)?);
+        Operation::start(py, &self.connection, size, |core| core.send(Driver::Task, buffer)).map(Some)
+    }
+}
+
+fn content(is_object: bool) -> Content {
+    if is_object { Content::Object } else { Content::Frames }
 }
 
 #[pymethods]
@@ -114,6 +129,33 @@ impl Stepper {
         let mut operation = self.taking_turn(bufs.py())?;
         operation.gather(gathering);
         Ok(Some(operation))
+    }
+
+    /// As `sending_parts`.
+    #[pyo3(signature = (bufs, /))]
+    fn sending_frames(&self, bufs: &Bound<'_, PyAny>) -> PyResult<Option<Operation>> {
+        self.sending_packed(bufs.py(), Packed::frames(bufs)?)
+    }
+
+    /// As `sending_parts`.
+    #[pyo3(signature = (obj, /))]
+    fn sending_object(&self, obj: &Bound<'_, PyAny>) -> PyResult<Option<Operation>> {
+        self.sending_packed(obj.py(), pickling::dump(obj)?)
+    }
+
+    /// The result comes alone in a list, since an object may be `None`.
+    #[pyo3(signature = (is_object, /))]
+    fn try_recv_frames<'py>(&self, py: Python<'py>, is_object: bool) -> PyResult<Option<Bound<'py, PyList>>> {
+        let content = content(is_object);
+        self.connection.get().core_for(py, content)?;
+        let message = self.ready().and_then(|core| frames::try_receive(core, content, false));
+        message.map(|message| list(py, [frames::unpack(py, content, message)])).transpose()
+    }
+
+    #[pyo3(signature = (is_object, /))]
+    fn receiving_frames(&self, py: Python<'_>, is_object: bool) -> PyResult<Operation> {
+        self.connection.get().core_for(py, content(is_object))?;
+        Operation::start(py, &self.connection, 0, |core| core.receive_frames(Driver::Task, content(is_object)))
     }
 
     /// An operation that keeps the turn to send until it is cancelled. Each `load` gives it a message.

@@ -24,6 +24,8 @@ pub enum Error {
     },
     /// The caller used an object that cannot take the call.
     Invalid(&'static str),
+    /// The next message is not what the call receives, and stays queued. The text follows "the next message".
+    Unexpected(&'static str),
     NoMemory(usize),
     /// `flush` or `close` gave up with this many bytes of messages unconfirmed.
     Unconfirmed(Box<Error>, u64),
@@ -59,6 +61,7 @@ impl fmt::Display for Error {
             Self::TooSmall { needed, offered } => {
                 write!(f, "the next message has {needed} bytes, but the buffer holds {offered}")
             }
+            Self::Unexpected(what) => write!(f, "the next message {what}"),
             Self::NoMemory(size) => write!(f, "no memory for {size} bytes of a message"),
             Self::Unconfirmed(cause, bytes) => write!(f, "{cause}; {bytes} bytes are unconfirmed"),
         }

@@ -4,12 +4,14 @@
 //! [`transport`] carries those, and a [`connection`] joins one link to a queue of
 //! [`operation`]s in each direction. `progress` is the thread that moves what no caller does.
 
+pub mod aligned;
 mod budget;
 pub mod buffer;
 pub mod connection;
 mod counters;
 pub mod endpoint;
 pub mod error;
+pub mod frames;
 pub mod operation;
 mod progress;
 mod record;
@@ -19,7 +21,7 @@ pub mod transport;
 pub mod wake;
 
 pub use error::{Error, Result};
-pub use record::{PART, Stash, Supply, Target};
+pub use record::{Framed, PART, Stash, Supply, Target};
 
 /// Chooses the copy and the checksum now. At first use, a `fork` could leave the child waiting for that choice.
 pub fn detect_processor() {

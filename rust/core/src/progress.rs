@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
+use crate::aligned::cache::Keeper;
 use crate::budget::Budget;
 use crate::buffer::Returns;
 use crate::connection::Connection;
@@ -131,14 +132,15 @@ impl Progress {
         let has_work = || {
             Ok(Step::from_option((!self.watches.inbox.is_empty() || self.stopped.load(SeqCst)).then_some(())))
         };
+        let keeper = Keeper::new(&self.watches.inbox);
         while !self.stopped.load(SeqCst) {
-            let due = self.round();
+            let wait = self.round().saturating_sub(self.clock.now()).min(keeper.trim());
             if !self.watches.inbox.is_empty() {
                 // Connections that keep moving must not keep the others from being noticed.
                 self.watches.drive();
                 idle.is_lively.set(true);
             }
-            Wait::new(&mut Deadline::after(due.saturating_sub(self.clock.now())), None)
+            Wait::new(&mut Deadline::after(wait), None)
                 .until(&idle, has_work)
                 .ok();
         }

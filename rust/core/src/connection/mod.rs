@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use crate::buffer::{Held, ReceiveBuffer, Returns, SendBuffer};
+use crate::frames::Content;
 use crate::operation::incoming::{Goal, Incoming};
 use crate::operation::outgoing::Outgoing;
 use crate::operation::queue::{News, Slot, Transfer};
@@ -141,6 +142,10 @@ impl Connection {
         self.start_receive(driver, Goal::Into, Some(Held::new(buffer, self.returns())))
     }
 
+    pub fn receive_frames(self: &Arc<Self>, driver: Driver, content: Content) -> Result<Operation> {
+        self.start_receive(driver, Goal::Frames(content), None)
+    }
+
     pub fn next_size(self: &Arc<Self>, driver: Driver) -> Result<Operation> {
         self.start_receive(driver, Goal::Size, None)
     }
@@ -224,6 +229,11 @@ impl Connection {
     /// Whether a receive would raise at once. One that is under way will find out by itself.
     pub fn has_ended(&self) -> bool {
         self.receiving(Incoming::has_ended)
+    }
+
+    /// Whether the link is memory that only this user's processes were given.
+    pub fn is_with_same_user(&self) -> bool {
+        self.link.is_with_same_user()
     }
 
     /// The size of the datagrams in use, if any are.

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use super::queue::{Queue, Slot};
 use super::read_ahead::ReadAhead;
 use super::{Driver, Outcome};
+use crate::aligned::Aligned;
 use crate::buffer::{Held, ReceiveBuffer};
+use crate::frames::Content;
 use crate::progress::Next;
 use crate::record::{Reader, Receiving, Supply, Target};
 use crate::transport::Receiver;
@@ -24,16 +26,20 @@ pub enum Goal {
     Into,
     /// The message as a buffer of its own.
     Message,
+    /// The message in aligned memory, if it is frames with this content.
+    Frames(Content),
 }
 
 pub struct Receive {
     goal: Goal,
     buffer: Option<Held<dyn ReceiveBuffer>>,
+    /// Takes the place of `buffer` for frames.
+    own: Aligned,
     state: Receiving,
 }
 
-fn space(buffer: &mut Option<Held<dyn ReceiveBuffer>>) -> &mut [MaybeUninit<u8>] {
-    buffer.as_mut().map_or(&mut [], |buffer| buffer.space())
+fn space<'a>(buffer: &'a mut Option<Held<dyn ReceiveBuffer>>, own: &'a mut Aligned) -> &'a mut [MaybeUninit<u8>] {
+    buffer.as_mut().map_or(own.spare(), |buffer| buffer.space())
 }
 
 pub struct Incoming {
@@ -51,6 +57,8 @@ pub struct Incoming {
     pub readiness: Readiness,
     /// The link has been told that the reader found the peer lost.
     pub has_failed_link: bool,
+    /// Whether the latest receive was one that could return a selector's buffer without a copy.
+    takes_supplied: bool,
 }
 
 impl Incoming {
@@ -66,6 +74,7 @@ impl Incoming {
             selects,
             readiness,
             has_failed_link,
+            takes_supplied: true,
         }
     }
 
@@ -85,7 +94,10 @@ impl Incoming {
         goal: Goal,
         buffer: Option<Held<dyn ReceiveBuffer>>,
     ) -> Result<()> {
-        let receive = Receive { goal, buffer, state: Receiving::default() };
+        if goal != Goal::Size {
+            self.takes_supplied = goal == Goal::Message;
+        }
+        let receive = Receive { goal, buffer, own: Aligned::default(), state: Receiving::default() };
         self.queue.push(driver, slot, receive, |receive| receive.state.has_begun())
     }
 
@@ -116,19 +128,22 @@ impl Incoming {
 
     fn step_head(&mut self, may_ask: bool) -> Result<Step<Supply<Outcome>>> {
         let Self { receiver, reader, queue, .. } = self;
-        let Some(Receive { goal, buffer, state }) = queue.head().map(|head| &mut head.work) else {
+        let Some(Receive { goal, buffer, own, state }) = queue.head().map(|head| &mut head.work) else {
             return Ok(Step::Blocked);
         };
         let sized = |len| Supply::Ready(Outcome::Size(len));
         let step = receiver.with_source(|source| match goal {
             Goal::Size => Ok(reader.next_size(source)?.map(sized)),
-            Goal::Into => Ok(reader.step(source, state, space(buffer))?.map(sized)),
+            Goal::Into => Ok(reader.step(source, state, space(buffer, own))?.map(sized)),
             Goal::Message => {
                 Ok(reader.take(source, state, buffer, may_ask)?.map(|taken| taken.map(Outcome::Message)))
             }
+            Goal::Frames(content) => Ok(reader
+                .take_frames(source, state, own, *content)?
+                .map(|message| Supply::Ready(Outcome::Frames(*content, message)))),
         })?;
         // SAFETY: the queue owns the buffer, and a receive that is not done leaves it only after `Reader::cancel`.
-        unsafe { receiver.or_fetch(step, reader, state, space(buffer)) }
+        unsafe { receiver.or_fetch(step, reader, state, space(buffer, own)) }
     }
 
     pub fn cancel(&mut self, slot: &Arc<Slot>, cause: Error) {
@@ -140,7 +155,7 @@ impl Incoming {
     /// Ends an operation so that nothing is lost.
     fn withdraw(&mut self, index: usize, cause: Error) {
         if let Some(head) = self.queue.head().filter(|_| index == 0) {
-            self.reader.cancel(&mut head.work.state, space(&mut head.work.buffer));
+            self.reader.cancel(&mut head.work.state, space(&mut head.work.buffer, &mut head.work.own));
         }
         self.queue.retire(index, Err(cause));
     }
@@ -180,8 +195,8 @@ impl Incoming {
             self.is_awaited = true;
             return Step::Blocked;
         }
-        let Self { receiver, reader, .. } = self;
-        let step = receiver.with_source(|source| reader.make_ready(source, may_ask));
+        let Self { receiver, reader, takes_supplied, .. } = self;
+        let step = receiver.with_source(|source| reader.make_ready(source, may_ask && *takes_supplied));
         // SAFETY: a receive that has not begun gives no buffer to write to.
         step.and_then(|step| unsafe { receiver.or_fetch(step, reader, &mut Receiving::default(), &mut []) })
             .unwrap_or(Step::Done(Supply::Ready(())))

@@ -12,8 +12,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use self::queue::Slot;
+use crate::aligned::Aligned;
 use crate::buffer::{Held, ReceiveBuffer, SendBuffer};
 use crate::connection::Connection;
+use crate::frames::Content;
 use crate::record::{PART, Stash, Supply, Target};
 use crate::sys::lock;
 use crate::wake::task::{Awaitable, Pending, Reactor, Task};
@@ -39,6 +41,7 @@ pub enum Outcome {
     Nothing,
     Size(usize),
     Message(Stash),
+    Frames(Content, Aligned),
 }
 
 pub(crate) enum Kind {

@@ -12,7 +12,7 @@ mod writer;
 use std::mem::MaybeUninit;
 
 pub use self::offer::{Fetch, Fetched, LEAST_OFFER, MOST_OFFER, Offer};
-pub use self::reader::{Reader, Receiving, Supply};
+pub use self::reader::{Framed, Reader, Receiving, Supply};
 pub use self::stash::Stash;
 pub use self::writer::{Sending, Writer};
 use crate::{Error, Result};
@@ -169,4 +169,14 @@ pub trait Source {
 pub trait Target {
     /// A place of exactly `len` bytes, all of which will be written. `None` leaves the message queued.
     fn reserve(&mut self, len: usize) -> Option<&mut [MaybeUninit<u8>]>;
+
+    /// `false` leaves the message queued after all.
+    ///
+    /// # Safety
+    /// It is called once after `reserve`, when all of that place has been written.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    unsafe fn accepts(&mut self) -> bool {
+        true
+    }
 }

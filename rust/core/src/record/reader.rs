@@ -3,10 +3,12 @@
 
 mod ahead;
 mod fetching;
+mod framed;
 mod receiving;
 
 use self::ahead::Taken;
 use self::fetching::Offers;
+pub use self::framed::Framed;
 pub use self::receiving::{Receiving, Supply};
 use super::{Geometry, HEADER, Record, STEP, Source, Stash, Target};
 use crate::budget::Claim;
@@ -89,6 +91,10 @@ impl Reader {
             && let Some(place) = target.reserve(len)
         {
             source.read(place);
+            // SAFETY: `read` has filled the place.
+            if !unsafe { target.accepts() } {
+                break;
+            }
             source.advance(Record::Whole(len));
             self.count(len);
             count += 1;

@@ -3,19 +3,19 @@
 
 use std::mem::MaybeUninit;
 
+use crate::Result;
+use crate::aligned::Aligned;
 use crate::buffer::{Held, ReceiveBuffer};
-use crate::sys::memory::prefer_huge_pages;
-use crate::{Error, Result};
 
 pub enum Stash {
-    Own(Vec<u8>),
+    Own(Aligned),
     /// A buffer of the message's size, and how much of it is filled. A receive returns it without a copy.
     Supplied(Held<dyn ReceiveBuffer>, usize),
 }
 
 impl Default for Stash {
     fn default() -> Self {
-        Self::Own(Vec::new())
+        Self::Own(Aligned::default())
     }
 }
 
@@ -29,7 +29,7 @@ impl Stash {
 
     /// Whether it has no memory yet, so that a supplied buffer can take its place.
     pub(super) fn is_unused(&self) -> bool {
-        matches!(self, Self::Own(bytes) if bytes.capacity() == 0)
+        matches!(self, Self::Own(bytes) if bytes.is_unused())
     }
 
     pub(super) fn bytes(&mut self) -> &[u8] {
@@ -45,10 +45,9 @@ impl Stash {
     /// Reserves addresses for a whole message, if it can, so that the stash never has to move.
     pub(super) fn reserve(&mut self, total: usize) {
         if let Self::Own(bytes) = self
-            && bytes.capacity() == 0
-            && bytes.try_reserve_exact(total).is_ok()
+            && bytes.is_unused()
         {
-            prefer_huge_pages(bytes.spare_capacity_mut());
+            bytes.reserve(total).ok();
         }
     }
 
@@ -57,12 +56,10 @@ impl Stash {
     pub(super) fn spare(&mut self, len: usize, total: usize) -> Result<&mut [MaybeUninit<u8>]> {
         match self {
             Self::Own(bytes) => {
-                if bytes.capacity() - bytes.len() < len {
-                    let more = bytes.len().clamp(len, total - bytes.len());
-                    bytes.try_reserve_exact(more).map_err(|_| Error::NoMemory(bytes.len() + more))?;
-                    prefer_huge_pages(bytes.spare_capacity_mut());
+                if bytes.spare().len() < len {
+                    bytes.reserve(bytes.len().clamp(len, total - bytes.len()))?;
                 }
-                Ok(&mut bytes.spare_capacity_mut()[..len])
+                Ok(&mut bytes.spare()[..len])
             }
             Self::Supplied(buffer, filled) => Ok(&mut buffer.space()[*filled..][..len]),
         }
@@ -73,7 +70,7 @@ impl Stash {
     pub(super) unsafe fn extend(&mut self, len: usize) {
         match self {
             // SAFETY: the caller vouches for the bytes.
-            Self::Own(bytes) => unsafe { bytes.set_len(bytes.len() + len) },
+            Self::Own(bytes) => unsafe { bytes.extend(len) },
             Self::Supplied(_, filled) => *filled += len,
         }
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
 
 use super::checked;
@@ -108,6 +109,21 @@ pub fn prefer_huge_pages(buffer: &mut [MaybeUninit<u8>]) {
     if len > 0 {
         // SAFETY: the range lies inside the buffer, and the advice changes no content.
         unsafe { libc::madvise(buffer[skip..].as_mut_ptr().cast(), len, libc::MADV_HUGEPAGE) };
+    }
+}
+
+/// Gives the whole pages among these addresses back to the system. They read as zero afterwards.
+///
+/// # Safety
+/// The range is private memory that nothing uses.
+pub unsafe fn discard_pages(addresses: Range<usize>) {
+    // SAFETY: `sysconf` takes no pointer, and the caller vouches for the range.
+    unsafe {
+        let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let (start, end) = (addresses.start.next_multiple_of(page), addresses.end / page * page);
+        if start < end {
+            libc::madvise(start as *mut _, end - start, libc::MADV_DONTNEED);
+        }
     }
 }
 

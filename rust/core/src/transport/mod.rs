@@ -17,6 +17,7 @@ pub mod tcp;
 use std::io;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use self::datagram::device::Address;
 use self::datagram::device::ud::Fabric;
@@ -121,6 +122,10 @@ impl Link {
     #[inline]
     pub fn lane(&self) -> Option<&Arc<Lane>> {
         if let Self::Laned(_, lane) = self { Some(lane) } else { None }
+    }
+
+    pub fn is_with_same_user(&self) -> bool {
+        self.segment().is_some_and(|segment| segment.is_with_same_user.load(Relaxed))
     }
 
     pub fn rdma(&self) -> Option<&Arc<Rdma>> {

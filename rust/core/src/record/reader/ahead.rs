@@ -40,13 +40,16 @@ impl Reader {
         Some(*self.taken.as_ref()?.lens.front()? as usize)
     }
 
-    /// Moves the first message that was taken to `to`, which has its length.
-    pub(super) fn pop_taken(&mut self, to: &mut [MaybeUninit<u8>]) {
-        let Some(taken) = &mut self.taken else { return };
-        let (len, (front, back)) = (to.len(), taken.bytes.as_slices());
-        let (first, second) = to.split_at_mut(len.min(front.len()));
+    /// Copies the first message that was taken to `to`, which has its length.
+    pub(super) fn read_taken(&self, to: &mut [MaybeUninit<u8>]) {
+        let Some((front, back)) = self.taken.as_ref().map(|taken| taken.bytes.as_slices()) else { return };
+        let (first, second) = to.split_at_mut(to.len().min(front.len()));
         copy(&front[..first.len()], first);
         copy(&back[..second.len()], second);
+    }
+
+    pub(super) fn pop_taken(&mut self) {
+        let Some((len, taken)) = self.taken_len().zip(self.taken.as_mut()) else { return };
         taken.bytes.drain(..len);
         taken.lens.pop_front();
         self.taken.take_if(|taken| taken.lens.is_empty());
@@ -60,7 +63,12 @@ impl Reader {
             && let Some(len @ ..=PART) = self.taken_len()
             && let Some(place) = target.reserve(len)
         {
-            self.pop_taken(place);
+            self.read_taken(place);
+            // SAFETY: `read_taken` has filled the place.
+            if !unsafe { target.accepts() } {
+                break;
+            }
+            self.pop_taken();
             count += 1;
         }
         count
@@ -75,6 +83,15 @@ impl Reader {
         }
         self.taken = Some(taken).filter(|taken| !taken.lens.is_empty());
         if has_room { Ok(()) } else { Err(Error::NoMemory(message.len())) }
+    }
+
+    pub(super) fn push_taken_first(&mut self, message: &[u8]) -> Result<()> {
+        self.push_taken(message)?;
+        if let Some(taken) = &mut self.taken {
+            taken.bytes.rotate_right(message.len());
+            taken.lens.rotate_right(1);
+        }
+        Ok(())
     }
 
     /// Looks for the first long message whose sender may be waiting for us.

@@ -68,7 +68,8 @@ impl Reader {
     ) -> Result<Step<usize>> {
         match &self.partial {
             _ if self.taken.is_some() => {
-                self.pop_taken(to);
+                self.read_taken(to);
+                self.pop_taken();
                 Ok(Step::Done(to.len()))
             }
             None => {

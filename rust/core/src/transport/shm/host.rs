@@ -148,17 +148,20 @@ impl Host {
         self.with_setup(|setup| {
             // The client's parcel will take as many, with its socket in the place of `file`.
             setup.check_descriptors(MAX_FILES - 1)?;
-            self.add_link(setup, id, Mapping::shared(&file, MAX_SEGMENT)?, window, 0)?.set_state(State::Open);
-            setup.post(endpoint, remote_id, Some(&file))
+            let link = self.add_link(setup, id, Mapping::shared(&file, MAX_SEGMENT)?, window, 0)?;
+            link.set_state(State::Open);
+            link.is_with_same_user.store(setup.post(endpoint, remote_id, Some(&file))?, Release);
+            Ok(())
         })
     }
 
     /// The client's second step, on the reply. After an error, `discard`.
     pub fn join(&self, id: u64, endpoint: u64, remote_id: u64, window: u64) -> io::Result<()> {
         self.with_setup(|setup| {
-            let Parcel { peer, segment } = setup.take_parcel(id).ok_or_else(missing)??;
+            let Parcel { peer, segment, is_from_same_user } = setup.take_parcel(id).ok_or_else(missing)??;
             let link = self.add_link(setup, id, segment.ok_or_else(missing)?, window, 1)?;
             link.peer.get_or_init(|| peer);
+            link.is_with_same_user.store(is_from_same_user, Release);
             setup.post(endpoint, remote_id, None)?;
             link.set_state(State::Open);
             Ok(())

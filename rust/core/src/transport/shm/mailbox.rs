@@ -36,8 +36,20 @@ fn socket() -> io::Result<Fd> {
     Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None).map(Fd::new)
 }
 
-/// Leaves files in an endpoint's mailbox, under a token that it expects.
-pub fn post(endpoint: u64, token: u64, files: &[&Fd]) -> io::Result<()> {
+/// Whether the other end of a socket is a process of this one's user.
+pub fn is_same_user(socket: &Fd) -> bool {
+    /// What the kernel shows for every user that a user namespace does not map.
+    const OVERFLOW: libc::uid_t = 65534;
+    let (mut peer, mut len) = (libc::ucred { pid: 0, uid: OVERFLOW, gid: 0 }, size_of::<libc::ucred>() as _);
+    // SAFETY: the kernel writes at most `len` bytes of plain data, and `geteuid` takes no argument.
+    unsafe {
+        libc::getsockopt(socket.raw(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len);
+        peer.uid != OVERFLOW && peer.uid == libc::geteuid()
+    }
+}
+
+/// Leaves files in an endpoint's mailbox, under a token that it expects. Returns whether its user is ours.
+pub fn post(endpoint: u64, token: u64, files: &[&Fd]) -> io::Result<bool> {
     let fd = socket()?;
     let socket = SockRef::from(&fd);
     socket.connect(&name(endpoint)?)?;
@@ -54,7 +66,7 @@ pub fn post(endpoint: u64, token: u64, files: &[&Fd]) -> io::Result<()> {
             &MsgHdr::new().with_buffers(&[IoSlice::new(&token)]).with_control(control),
             libc::MSG_NOSIGNAL,
         )
-        .map(drop)
+        .map(|_| is_same_user(&fd))
 }
 
 /// Leaves the parcel in its socket. The files are `None` if this process has no descriptors for all of them.
@@ -85,15 +97,15 @@ impl Mailbox {
         Ok(Self { listener, silent: Vec::new(), kept: None })
     }
 
-    /// Hands every parcel that has come to `take`, one at a time, so that few descriptors are ever open. A parcel
-    /// for which that returns `false` is kept, and the next call starts with it.
-    pub fn collect(&mut self, mut take: impl FnMut(u64, Option<&[Fd]>) -> bool) {
+    /// Hands every parcel that has come to `take`, with its socket, one at a time, so that few descriptors are ever open.
+    /// A parcel for which that returns `false` is kept, and the next call starts with it.
+    pub fn collect(&mut self, mut take: impl FnMut(u64, Option<&[Fd]>, &Fd) -> bool) {
         let mut earlier = std::mem::take(&mut self.silent).into_iter();
         let accept = || SockRef::from(&self.listener).accept().ok().map(|(socket, _)| Fd::new(socket));
         let newer = std::iter::from_fn(accept).take(BACKLOG as usize + 1);
         for sender in self.kept.take().into_iter().chain(&mut earlier).chain(newer) {
             match peek(&sender) {
-                Ok((token, files)) if !take(token, files.as_deref()) => {
+                Ok((token, files)) if !take(token, files.as_deref(), &sender) => {
                     self.kept = Some(sender);
                     break;
                 }

@@ -79,6 +79,8 @@ pub struct Segment {
     /// The link is in use, but the peer's parcel could not be unpacked yet. Nothing is sent meanwhile, because the
     /// peer may be dead.
     pub(super) lacks_peer: AtomicBool,
+    /// Whether the process that gave us the segment, or that we gave it to, is of our own user.
+    pub is_with_same_user: std::sync::atomic::AtomicBool,
     failure: OnceLock<Error>,
     /// For each interest, whether `arm_watch` has been called since `has_fired` last said so.
     is_watched: [AtomicBool; 2],
@@ -104,6 +106,7 @@ impl Segment {
             slot,
             peer: OnceLock::new(),
             lacks_peer: false.into(),
+            is_with_same_user: false.into(),
             failure: OnceLock::new(),
             is_watched: Default::default(),
             owes_knock: false.into(),

@@ -27,6 +27,9 @@ pub struct Parcel {
     pub peer: Arc<Peer>,
     /// Only a client, which has no link yet, maps one.
     pub segment: Option<Mapping>,
+    /// For a client, whether the sender's user is ours. A listener asks where its segment went, since a client could
+    /// have another of our user's processes send the parcel.
+    pub is_from_same_user: bool,
 }
 
 pub struct Setup {
@@ -47,7 +50,8 @@ impl Setup {
         Ok(Self { mailbox: Mailbox::open(endpoint)?, ready_file, life_file, pending, peers })
     }
 
-    pub fn post(&self, endpoint: u64, token: u64, segment: Option<&Fd>) -> io::Result<()> {
+    /// Returns whether the receiver's user is ours.
+    pub fn post(&self, endpoint: u64, token: u64, segment: Option<&Fd>) -> io::Result<bool> {
         let files = [&self.ready_file, segment.unwrap_or(&self.ready_file), &self.life_file];
         mailbox::post(endpoint, token, &files)
     }
@@ -60,12 +64,12 @@ impl Setup {
     /// Unpacks the parcels that have come. A listener's stays in the mailbox while there is no memory to map it.
     pub fn collect(&mut self) {
         let Self { mailbox, pending, peers, .. } = self;
-        mailbox.collect(|token, files| {
+        mailbox.collect(|token, files, sender| {
             let Some(waiting) = pending.get_mut(&token).filter(|waiting| waiting.parcel.is_none()) else {
                 return true;
             };
             let is_client = waiting.link.is_none();
-            let parcel = files.map(|files| unpack(peers, files, is_client));
+            let parcel = files.map(|files| unpack(peers, files, sender, is_client));
             let lacks_memory = |error: &io::Error| error.kind() == io::ErrorKind::OutOfMemory;
             waiting.parcel = parcel.filter(|parcel| is_client || !parcel.as_ref().is_err_and(lacks_memory));
             waiting.parcel.is_some()
@@ -85,8 +89,9 @@ impl Setup {
     }
 }
 
-fn unpack(peers: &mut Peers, files: &[Fd], is_client: bool) -> io::Result<Parcel> {
+fn unpack(peers: &mut Peers, files: &[Fd], sender: &Fd, is_client: bool) -> io::Result<Parcel> {
     let peer = peers.map(files.first().ok_or_else(missing)?, files.get(2))?;
     let segment = files.get(1).filter(|_| is_client).map(|file| Mapping::shared(file, MAX_SEGMENT));
-    Ok(Parcel { peer, segment: segment.transpose()? })
+    let is_from_same_user = is_client && mailbox::is_same_user(sender);
+    Ok(Parcel { peer, segment: segment.transpose()?, is_from_same_user })
 }

@@ -1,0 +1,109 @@
+"""Pickling with arrays and tensors beside the pickle. Neither NumPy nor torch is imported to send."""
+
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+_Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
+
+#: One less than the frames that a message may have. Further arrays lie in the pickle.
+_MOST_BUFFERS = (1 << 20) - 1
+#: Takes an array's place in the pickle. A `PickleBuffer` of the array itself would keep it read-only.
+_PLACE = pickle.PickleBuffer(bytearray())
+#: NumPy's flags for items that refer to other memory.
+_NOT_PLAIN = 0x07
+
+
+class _Output:
+    """The pickler writes a long `bytes` as a piece of its own, so that too is sent from where it lies."""
+
+    __slots__ = ("buffers", "placed", "write")
+
+    def __init__(self, pieces: list[object]) -> None:
+        self.write = pieces.append
+        self.buffers: list[object] = []
+        #: What the next `_PLACE`s stand for, the last one first.
+        self.placed: list[object] = []
+
+    def take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
+        """Returns whether it must go into the pickle."""
+        if buffer is not _PLACE and self.is_full():
+            return True
+        self.buffers.append(self.placed.pop() if buffer is _PLACE else buffer.raw())
+        return False
+
+    def is_full(self) -> bool:
+        return len(self.buffers) + len(self.placed) >= _MOST_BUFFERS
+
+    def place(self, memory: object) -> pickle.PickleBuffer:
+        self.placed.append(memory)
+        return _PLACE
+
+
+class _Pickler(pickle.Pickler):
+    __slots__ = ("output",)
+    output: _Output
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        name = kind.__name__
+        if name == "ndarray" and kind is getattr(sys.modules.get("numpy"), name, None):
+            return _reduce_array(obj, self.output) or NotImplemented
+        if name == "Tensor" and kind is getattr(sys.modules.get("torch"), name, None):
+            return _reduce_tensor(obj, self.output) or NotImplemented
+        return NotImplemented
+
+
+def dump(obj: object) -> tuple[list[object], list[object]]:
+    """The pieces of the pickle, and its buffers."""
+    pieces: list[object] = []
+    output = _Output(pieces)
+    pickler = _Pickler(output, 5, buffer_callback=output.take_buffer)
+    pickler.output = output
+    pickler.dump(obj)
+    return pieces, output.buffers
+
+
+def load(data: memoryview, buffers: list[memoryview]) -> Any:
+    return pickle.loads(data, buffers=buffers)
+
+
+def _outermost_first(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+
+
+def _reduce_array(array: Any, output: _Output) -> _Reduced | None:
+    """An array whose items lie side by side, in any order of its axes, keeps its strides."""
+    if array.dtype.flags & _NOT_PLAIN or output.is_full():
+        return None
+    if not array.nbytes:
+        return type(array), (array.shape, array.dtype)
+    if array.flags.c_contiguous:
+        return type(array), (array.shape, array.dtype, output.place(array))
+    if (dense := array.transpose(_outermost_first(array.strides))).flags.c_contiguous:
+        return type(array), (array.shape, array.dtype, output.place(dense), 0, array.strides)
+    return type(array), (array.shape, array.dtype, output.place(array.copy()))
+
+
+def _reduce_tensor(tensor: Any, output: _Output) -> _Reduced | None:
+    """As `_reduce_array`. torch reduces parameters and sparse tensors to plain ones, which then come here."""
+    torch = sys.modules["torch"]
+    is_plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    if not is_plain or not tensor.numel() or vars(tensor) or output.is_full():
+        return None
+    dense = same = tensor.detach().resolve_conj().resolve_neg()
+    if not same.is_contiguous():
+        dense = same.permute(_outermost_first(same.stride()))
+        if not dense.is_contiguous():
+            dense = same = same.contiguous()
+    memory = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    return rebuild_tensor, (output.place(memory), tensor.dtype, tuple(same.shape), same.stride(), tensor.requires_grad)
+
+
+def rebuild_tensor(
+    memory: memoryview, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool
+) -> Any:
+    """Peers name this function in their pickles, so its name and its arguments are part of the protocol."""
+    tensor = sys.modules["torch"].frombuffer(memory, dtype=dtype).as_strided_(shape, strides)
+    return tensor.requires_grad_() if requires_grad else tensor
