@@ -9,7 +9,7 @@ OVER_VERBS := tests/rdma/test_transport.py::test_the_suites_pass_over_verbs
 ON_LANES := --transport udp --lanes -k 'not uvloop' tests/scenarios/test_large_messages.py \
 	$(foreach name,messages transfers read_ahead timeouts closing,tests/conformance/test_$(name).py)
 
-.PHONY: demo build test test-host test-conformance test-verbs test-tcp test-encrypted test-others test-rdma test-release releases soak loom fuzz lint bench wheel check-package clean
+.PHONY: demo build test test-host test-conformance test-verbs test-tcp test-encrypted test-others test-torch test-rdma test-release releases soak loom fuzz lint bench wheel check-package clean
 
 demo: build
 	$(BIN)/burstwire perf
@@ -22,7 +22,7 @@ test: build $(VENV)/.test
 	$(MAKE) --jobs=2 --keep-going --output-sync --assume-old=build test-host test-conformance
 
 test-host: build $(VENV)/.test
-	$(BIN)/pytest --ignore tests/conformance --ignore tests/rdma --ignore tests/release
+	$(BIN)/pytest --ignore tests/conformance --ignore tests/rdma --ignore tests/release --ignore tests/torch
 
 test-conformance: build $(VENV)/.test
 	$(BIN)/pytest tests/conformance tests/rdma --deselect $(OVER_VERBS)
@@ -38,6 +38,9 @@ test-tcp: build $(VENV)/.test
 test-encrypted: build $(VENV)/.test
 	$(BIN)/pytest tests/conformance tests/scenarios --transport udp --transport tcp --encrypt -k 'not asyncio and not uvloop'
 	$(BIN)/pytest $(ON_LANES) --encrypt
+
+test-torch: build $(VENV)/.test $(VENV)/.torch
+	$(BIN)/pytest tests/torch
 
 test-rdma: build $(VENV)/.test
 	$(BIN)/pytest tests/rdma
@@ -77,7 +80,7 @@ lint: build $(VENV)/.test $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest burstwire._core
 
-bench: build releases $(VENV)/.test $(VENV)/.bench
+bench: build releases $(VENV)/.test $(VENV)/.bench $(VENV)/.torch
 	$(BIN)/pytest benches
 	$(BIN)/python -m benches.compare $(ARGS)
 	$(BIN)/python -m benches.aio
@@ -86,6 +89,7 @@ bench: build releases $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benches.death
 	$(BIN)/python -m benches.tls
 	$(BIN)/python -m benches.crowds
+	$(BIN)/python -m benches.objects
 
 wheel: $(VENV)/.package
 	.ci/build-wheel

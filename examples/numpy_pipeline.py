@@ -1,10 +1,9 @@
 """NumPy arrays from several producer processes to one consumer: `python examples/numpy_pipeline.py`.
 
-Nothing is pickled. A small message gives the type and shape, and the next one lands straight in the array.
+Each array goes from its own memory into that of the array which arrives, with its type and shape.
 A producer that runs ahead waits in `send`, so the consumer's memory stays bounded.
 """
 
-import json
 import sys
 from multiprocessing import get_context
 
@@ -13,20 +12,6 @@ import numpy as np
 import burstwire as bw
 
 PRODUCERS, BATCHES, COLUMNS = 3, 20, 256
-
-
-def send_array(connection, array):
-    connection.send(json.dumps({"dtype": array.dtype.str, "shape": array.shape}).encode())
-    connection.send(array)  # in C order, whatever its strides
-
-
-def recv_array(connection):
-    header = json.loads(connection.recv())
-    array = np.empty(header["shape"], header["dtype"])
-    size = connection.recv_into(array.reshape(-1).view(np.uint8))  # as bytes, which suits dates too
-    if size != array.nbytes:
-        raise ValueError(f"{connection.peer} announced {array.nbytes} bytes and sent {size}")
-    return array
 
 
 def batches(seed):
@@ -39,7 +24,7 @@ def produce(address, seed):
     # Leaving the block waits until the consumer's library holds everything.
     with bw.connect(address) as connection:
         for batch in batches(seed):
-            send_array(connection, batch)
+            connection.send_object(batch)
 
 
 def consume(connections):
@@ -51,7 +36,7 @@ def consume(connections):
         while remaining:
             for connection in selector.select():
                 try:
-                    yield recv_array(connection)
+                    yield connection.recv_object()
                 except bw.Closed:
                     selector.unregister(connection)
                     connection.close()

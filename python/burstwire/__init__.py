@@ -1,6 +1,6 @@
 """Fast, reliable messages between Python processes."""
 
-# The bindings ask for `_dlpack`, `_green` and `_pointers` at moments when there may be no descriptor to load them with.
+# The bindings ask for the private ones at moments when there may be no descriptor to load them with.
 from burstwire import _core, _dlpack, _green, _pointers, backoff, mtu, params  # noqa: F401
 from burstwire._core import Connection, SendRing, Transfer
 from burstwire.endpoint import Endpoint, connect, listen

@@ -13,8 +13,8 @@ def export(array: Any, is_written: bool) -> object:
         return torch.utils.dlpack.to_dlpack(_plain_tensor(torch, array, is_written))
     if array.__dlpack_device__()[0] not in _HOST_DEVICES:
         raise TypeError(
-            f"this {type(array).__name__} is on a GPU or another device; burstwire moves only the CPU's memory, "
-            "so use a copy there"
+            f"this {type(array).__name__} is on a GPU or another device; "
+            "burstwire moves only the CPU's memory, so use a copy there"
         )
     try:
         return array.__dlpack__(max_version=(1, 0), copy=False if is_written else None)

@@ -1,5 +1,6 @@
 """Pickling with arrays and tensors beside the pickle. Neither NumPy nor torch is imported to send."""
 
+import operator
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -13,6 +14,8 @@ _MOST_BUFFERS = (1 << 20) - 1
 _PLACE = pickle.PickleBuffer(bytearray())
 #: NumPy's flags for items that refer to other memory.
 _NOT_PLAIN = 0x07
+#: A subclass of `Tensor` that replaces one of these pickles itself.
+_HOOKS = ("__reduce_ex__", "__torch_dispatch__")
 
 
 class _Output:
@@ -42,15 +45,16 @@ class _Output:
 
 
 class _Pickler(pickle.Pickler):
-    __slots__ = ("output",)
+    __slots__ = ("array_class", "output", "tensor_classes")
+    array_class: type | None
     output: _Output
+    tensor_classes: type | tuple[()]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        name = kind.__name__
-        if name == "ndarray" and kind is getattr(sys.modules.get("numpy"), name, None):
+        if kind is self.array_class:
             return _reduce_array(obj, self.output) or NotImplemented
-        if name == "Tensor" and kind is getattr(sys.modules.get("torch"), name, None):
+        if issubclass(kind, self.tensor_classes):
             return _reduce_tensor(obj, self.output) or NotImplemented
         return NotImplemented
 
@@ -60,7 +64,8 @@ def dump(obj: object) -> tuple[list[object], list[object]]:
     pieces: list[object] = []
     output = _Output(pieces)
     pickler = _Pickler(output, 5, buffer_callback=output.take_buffer)
-    pickler.output = output
+    pickler.output, pickler.array_class = output, getattr(sys.modules.get("numpy"), "ndarray", None)
+    pickler.tensor_classes = getattr(sys.modules.get("torch"), "Tensor", ())
     pickler.dump(obj)
     return pieces, output.buffers
 
@@ -88,22 +93,36 @@ def _reduce_array(array: Any, output: _Output) -> _Reduced | None:
 
 def _reduce_tensor(tensor: Any, output: _Output) -> _Reduced | None:
     """As `_reduce_array`. torch reduces parameters and sparse tensors to plain ones, which then come here."""
-    torch = sys.modules["torch"]
-    is_plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    if not is_plain or not tensor.numel() or vars(tensor) or output.is_full():
+    torch, kind = sys.modules["torch"], type(tensor)
+    if kind is not torch.Tensor and any(
+        getattr(kind, name) != getattr(torch.Tensor, name) for name in _HOOKS
+    ):
         return None
+    is_plain = tensor.is_cpu and tensor.layout is torch.strided
+    if not is_plain or tensor.is_quantized or tensor.is_nested or output.is_full():
+        return None
+    if kind is not torch.Tensor or vars(tensor):
+        # torch's own form for these, which would otherwise take the whole storage.
+        plain = tensor.detach().as_subclass(torch.Tensor).requires_grad_(tensor.requires_grad)
+        *rebuild, (_, _, _, state) = tensor.__reduce_ex__(5)
+        return rebuild[0], (operator.getitem, kind, ((plain,), 0), state)
     dense = same = tensor.detach().resolve_conj().resolve_neg()
     if not same.is_contiguous():
         dense = same.permute(_outermost_first(same.stride()))
         if not dense.is_contiguous():
             dense = same = same.contiguous()
     memory = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-    return rebuild_tensor, (output.place(memory), tensor.dtype, tuple(same.shape), same.stride(), tensor.requires_grad)
+    layout = tensor.dtype, tuple(same.shape), same.stride()
+    return rebuild_tensor, (output.place(memory), *layout, tensor.requires_grad)
 
 
 def rebuild_tensor(
     memory: memoryview, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool
 ) -> Any:
     """Peers name this function in their pickles, so its name and its arguments are part of the protocol."""
-    tensor = sys.modules["torch"].frombuffer(memory, dtype=dtype).as_strided_(shape, strides)
+    torch = sys.modules["torch"]
+    if memory:
+        tensor = torch.frombuffer(memory, dtype=dtype).as_strided_(shape, strides)
+    else:
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
     return tensor.requires_grad_() if requires_grad else tensor

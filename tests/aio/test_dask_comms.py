@@ -16,8 +16,8 @@ from distributed.protocol import to_serialize
 
 import burstwire as bw
 from burstwire import aio
-from burstwire.dask._comm import BurstwireComm
-from tests.aio.support import cancelled, local_pair, turns
+from burstwire.dask._comm import SENDS_FRAMES, BurstwireComm
+from tests.aio.support import cancelled, turns
 from tests.support.traffic import MiB
 
 pytestmark = pytest.mark.usefixtures("new_loop", "inside")
@@ -60,7 +60,7 @@ async def cross(one, other, message):
 
 def allocation(array):
     """What an array keeps alive."""
-    while (owner := array.obj if isinstance(array, memoryview) else array.base) is not None:
+    while (owner := array.obj if isinstance(array, memoryview) else getattr(array, "base", None)) is not None:
         array = owner
     return array
 
@@ -92,10 +92,10 @@ async def test_arrays_arrive_aligned_writable_and_each_in_its_own_memory(transpo
         np.testing.assert_array_equal(got, sent, strict=True)
         assert got.flags.aligned
         assert got.flags.writeable
-        assert allocation(got).nbytes == sent.nbytes or not sent.size
+        assert memoryview(allocation(got)).nbytes == sent.nbytes or not sent.size
 
 
-async def test_an_array_of_several_shards_is_allocated_once_and_never_copied():
+async def test_an_array_that_dask_would_cut_into_shards_is_never_copied():
     array = np.arange(80 * MiB // 8)
     async with comms() as (client, server):
         await cross(client, server, to_serialize(array[:10]))
@@ -106,7 +106,8 @@ async def test_an_array_of_several_shards_is_allocated_once_and_never_copied():
         finally:
             tracemalloc.stop()
     assert np.array_equal(received, array)
-    assert array.nbytes <= peak < array.nbytes + 4 * MiB
+    # The library's own memory is not traced.
+    assert peak < 4 * MiB
 
 
 async def test_a_write_does_not_wait_for_the_reader(transport):
@@ -120,11 +121,11 @@ async def test_a_write_does_not_wait_for_the_reader(transport):
 
 
 async def test_an_array_that_is_too_large_fails_its_own_write_behind_others():
-    async with comms(window="64K", max_message_size="1M") as (client, server):
+    async with comms(window="64K", max_message_size="1025K") as (client, server):
         for _ in range(3):
             await client.write(to_serialize(np.zeros(MiB, "u1")))
         with pytest.raises(bw.MessageTooLarge):
-            await client.write(to_serialize(np.zeros(MiB + 1, "u1")))
+            await client.write(to_serialize(np.zeros(MiB + 1024, "u1")))
         for _ in range(3):
             assert len(await server.read()) == MiB
         with pytest.raises(CommClosedError):
@@ -173,9 +174,11 @@ async def test_a_cancelled_read_closes_the_comm_and_releases_the_peer():
 @pytest.mark.parametrize(
     "garbage", [b"hello", b"\xff" * 16, (1).to_bytes(8, "little") + (400).to_bytes(8, "little")]
 )
-async def test_a_peer_that_is_not_dask_closes_the_comm(garbage):
-    async with local_pair("shm") as (one, other):
-        comm = BurstwireComm(other, HERE, HERE, True)
+@pytest.mark.parametrize("private_data", [b"", SENDS_FRAMES])
+async def test_a_peer_that_is_not_dask_closes_the_comm(garbage, private_data):
+    async with aio.listen("127.0.0.1:0") as listener:
+        one = await aio.connect(listener.address, private_data=private_data)
+        comm = BurstwireComm(await listener.accept(), HERE, HERE, True)
         await one.send(garbage)
         with pytest.raises(CommClosedError, match="frame"):
             await comm.read()

@@ -232,3 +232,24 @@ def test_the_text_has_the_advice_and_the_last_line_has_the_failure():
     *_, finding, advice = done.stdout.decode().splitlines()
     assert finding.split()[:2] == ["error", "authentication"]
     assert advice.strip().startswith("Give both ends the same secret")
+
+
+@pytest.mark.parametrize(
+    ("listener_encrypts", "variable", "status", "summary"),
+    [
+        (None, "", "ok", "is encrypted"),
+        (False, "", "warning", "in clear"),
+        (False, "1", "error", "the listener does not encrypt"),
+        (True, "0", "error", "the client has encrypt=False"),
+    ],
+)
+def test_it_says_whether_the_connection_is_encrypted(listener_encrypts, variable, status, summary):
+    with bw.listen("127.0.0.1:0", secret=SECRET, transport="udp", encrypt=listener_encrypts) as listener:
+        env = {"BURSTWIRE_SECRET": SECRET, "BURSTWIRE_ENCRYPT": variable}
+        found = doctor(listener.address, env=env, status=int(status == "error"))
+    assert_found(found["encryption"], status, summary, "BURSTWIRE_ENCRYPT" if status != "ok" else "")
+
+
+def test_an_encryption_setting_that_cannot_work():
+    assert_found(doctor(env={"BURSTWIRE_ENCRYPT": "1"}, status=1)["encrypt"], "error", "needs a secret")
+    assert_failed(run("doctor", env={"BURSTWIRE_ENCRYPT": "maybe"}), 2, "BURSTWIRE_ENCRYPT")

@@ -127,3 +127,14 @@ def test_percentile(samples, share):
         percentile(collections.Counter(samples), share)
         == sorted(samples)[math.ceil(share * len(samples)) - 1]
     )
+
+
+def test_it_does_not_wait_for_udp_that_is_known_to_be_dropped(veth):
+    (near, far), env = veth(), {"BURSTWIRE_SECRET": "correct horse battery staple"}
+    far.drop("meta l4proto udp")
+    with listening("perf", "--listen", ":7000", env=env, prefix=far.command()):
+        done = run("perf", f"{far.ipv4}:7000", "--json", "--duration", "10ms", env=env, prefix=near.command())
+    assert_succeeded(done)
+    results = {result["transport"]: result for result in json.loads(done.stdout)["transports"]}
+    assert [name for name, result in results.items() if result["available"]] == ["tcp"]
+    assert "did not answer over UDP" in results["udp"]["reason"]

@@ -16,19 +16,24 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     ("name", "result"),
     [
         ("echo_server.py", "Echoed 3000 messages for 150 clients"),
+        ("learner_and_actors.py", "Learnt from 3 actors, and lost 1 on the way"),
         ("numpy_pipeline.py", "Received 60 arrays from 3 producers"),
     ],
 )
 def test_an_example(tmp_path, name, result, chosen):
-    env = os.environ | {"BURSTWIRE_TRANSPORT": chosen}
+    env = os.environ | {
+        "BURSTWIRE_TRANSPORT": chosen,
+        "BURSTWIRE_SECRET": "" if chosen == "auto" else "sesame",
+    }
     argv = [sys.executable, EXAMPLES / name]
     done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=100)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith(result)
 
 
-def test_the_programs_in_the_page_on_transfers_print_what_their_comments_say(tmp_path):
-    page = (EXAMPLES.parent / "docs" / "transfers.md").read_text()
+@pytest.mark.parametrize("name", ["transfers.md", "objects.md"])
+def test_the_programs_in_a_page_print_what_their_comments_say(tmp_path, name):
+    page = (EXAMPLES.parent / "docs" / name).read_text()
     programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert programs
     for program in programs:

@@ -179,3 +179,12 @@ def test_closed_connections_give_their_descriptors_back(stack):
         getattr(dialled, end)()
         accepted.close()
     wait_until(lambda: usage.descriptors() <= before and endpoint.stats()["connections"] == 0)
+
+
+def test_the_log_names_a_lost_client_as_its_error_does(caplog):
+    caplog.set_level("INFO", "burstwire")
+    with bw.listen("127.0.0.1:0", transport="tcp") as listener:
+        dialled, accepted = bw.connect(listener.address), listener.accept(timeout=PATIENCE)
+        dialled.abort()
+        wait_until(lambda: f"connection to {accepted.peer}:" in caplog.text)
+        accepted.abort()

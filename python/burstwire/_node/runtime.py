@@ -71,7 +71,8 @@ class Options(NamedTuple):
         secret, encrypt = auth.read_secret(secret), encryption.read_option(encrypt)
         if encrypt and not secret and transport != shm.SharedMemory.name:
             raise ConfigError(
-                "encrypt=True needs a secret: give both ends the same `secret` or BURSTWIRE_SECRET"
+                "encrypt=True (or BURSTWIRE_ENCRYPT=1) needs a secret: "
+                "give both ends the same `secret` or BURSTWIRE_SECRET"
             )
         return cls(secret, allow_anonymous, transport, Registry(**params), encrypt)
 

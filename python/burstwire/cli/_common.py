@@ -67,7 +67,8 @@ def describe_path(connection: "bw.Connection") -> str:
 
 
 def add_connection_options(parser: argparse.ArgumentParser, *, listens: bool, default_transport: str) -> None:
-    group = parser.add_argument_group("connection")
+    about = "With a secret, data is encrypted if the peer agrees. BURSTWIRE_ENCRYPT=1 insists."
+    group = parser.add_argument_group("connection", about)
     group.add_argument(
         "--transport",
         choices=("auto", *TRANSPORTS),

@@ -7,6 +7,7 @@ from burstwire import _core, _verbs_info
 from burstwire._node.runtime import Options, Runtime
 from burstwire.address import Address
 from burstwire.cli._common import TRANSPORTS
+from burstwire.cm import encryption
 from burstwire.params import Limits, Registry
 
 
@@ -18,6 +19,8 @@ class Host(NamedTuple):
     #: What the kernel grants when asked for `socket_buffer`, by the sysctl that caps it.
     buffers: dict[str, int]
     rdma: _verbs_info.Survey
+    #: What BURSTWIRE_ENCRYPT says.
+    encrypt: bool | None
 
     @property
     def limits(self) -> Limits:
@@ -26,7 +29,7 @@ class Host(NamedTuple):
 
 def examine(transport: str = "auto") -> Host:
     """Opens an endpoint like that of `connect`. It has no listener, and sends nothing."""
-    options = Options.read(None, False, transport, False, {})
+    encrypt, options = encryption.read_option(None), Options.read(None, False, transport, False, {})
     runtime = Runtime(Address("*", 0), options, may_listen=False)
     try:
         choice, received = runtime.local.offered, runtime.stats()["socket_buffer"]
@@ -39,7 +42,7 @@ def examine(transport: str = "auto") -> Host:
         for name in TRANSPORTS
     }
     buffers = {"net.core.rmem_max": received, "net.core.wmem_max": _send_buffer(runtime.limits.socket_buffer)}
-    return Host(options.registry, obstacles, buffers, rdma)
+    return Host(options.registry, obstacles, buffers, rdma, encrypt)
 
 
 def _survey(limits: Limits) -> _verbs_info.Survey:

@@ -29,6 +29,7 @@ _CAP_IPC_LOCK = 14
 def findings(host: Host, secret: bytes | None, secret_file: str | None) -> Iterator[Finding]:
     yield _parameters(host)
     yield _secret(auth.read_secret(secret), secret_file)
+    yield from _encrypt(host, has_secret=bool(auth.read_secret(secret)))
     yield _host_name()
     yield from _transports()
     yield _socket_buffers(host)
@@ -73,6 +74,19 @@ def _secret(secret: bytes | None, path: str | None) -> Finding:
         )
         return Finding("secret", "warning", summary, f"Make a random one: {_NEW_SECRET}.")
     return Finding("secret", "ok", f"read from {source}")
+
+
+def _encrypt(host: Host, *, has_secret: bool) -> Iterator[Finding]:
+    if host.encrypt and not has_secret:
+        advice = "Give both ends the same BURSTWIRE_SECRET or --secret-file."
+        yield Finding(
+            "encrypt", "error", "BURSTWIRE_ENCRYPT insists on encryption, which needs a secret", advice
+        )
+    elif host.encrypt:
+        yield Finding("encrypt", "ok", "BURSTWIRE_ENCRYPT insists on encryption")
+    elif host.encrypt is False:
+        advice = "Unset it, unless you trust the network."
+        yield Finding("encrypt", "warning", "BURSTWIRE_ENCRYPT turns encryption off", advice)
 
 
 def _host_name() -> Finding:

@@ -35,8 +35,12 @@ def findings(host: Host, address: str, options: dict[str, Any], timeout: float) 
             connection = endpoint.connect(address, private_data=_common.DOCTOR, timeout=timeout)
         except bw.AuthError as error:
             yield Finding("reachability", "ok", f"{address} answers")
-            advice = "Give both ends the same secret, by --secret-file or BURSTWIRE_SECRET."
-            yield Finding("authentication", "error", str(error), advice)
+            if "encrypt=True" in str(error):
+                advice = "Give both ends a secret, and let neither have encrypt=False or BURSTWIRE_ENCRYPT=0."
+                yield Finding("encryption", "error", str(error), advice)
+            else:
+                advice = "Give both ends the same secret, by --secret-file or BURSTWIRE_SECRET."
+                yield Finding("authentication", "error", str(error), advice)
         except bw.Rejected as error:
             # A listener looks at the secret before it refuses for any other reason.
             yield Finding("reachability", "ok", f"{address} answers")
@@ -51,6 +55,7 @@ def findings(host: Host, address: str, options: dict[str, Any], timeout: float) 
                 took = (time.perf_counter() - started) * 1000
                 yield Finding("reachability", "ok", f"connected to {connection.peer} in {took:.1f} ms")
                 yield _authentication(options)
+                yield _encryption(connection, options)
                 yield _transport(host, connection)
                 yield _path_mtu(connection)
             finally:
@@ -65,6 +70,20 @@ def _authentication(options: dict[str, Any]) -> Finding:
     return Finding(
         "authentication", "note", summary, "To keep others out, set BURSTWIRE_SECRET at both ends."
     )
+
+
+def _encryption(connection: "bw.Connection", options: dict[str, Any]) -> Finding:
+    if connection.encrypted:
+        return Finding("encryption", "ok", "the connection is encrypted")
+    if connection.transport == "shm":
+        return Finding("encryption", "ok", "shared memory needs none")
+    if not auth.read_secret(options.get("secret")):
+        return Finding("encryption", "note", "the connection is in clear, since there is no secret")
+    advice = "Set BURSTWIRE_ENCRYPT=1 at both ends."
+    if connection.transport == "verbs":
+        return Finding("encryption", "note", "verbs stays in clear by default, to keep RDMA", advice)
+    summary = "the connection is in clear: one end has encrypt=False, or is of a release that cannot encrypt"
+    return Finding("encryption", "warning", summary, advice)
 
 
 def _transport(host: Host, connection: "bw.Connection") -> Finding:

@@ -12,8 +12,8 @@ from burstwire.cli._findings import Finding
 _DETAILS = """\
 It checks this host's settings, shared memory, socket buffers, offloads, RDMA and
 memlock. With an address it also connects, sends no message, and checks the
-reachability, secret, transport and path MTU. Any burstwire listener will do,
-such as `burstwire perf --listen`. It exits with 1 if it finds an error.
+reachability, secret, encryption, transport and path MTU. Any burstwire listener
+will do, such as `burstwire perf --listen`. It exits with 1 if it finds an error.
 
 examples:
   burstwire doctor

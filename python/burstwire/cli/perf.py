@@ -99,11 +99,16 @@ def _serve(address: str, options: dict[str, Any]) -> NoReturn:
 def _survey(
     address: str, verbs_address: str, options: dict[str, Any], args: argparse.Namespace
 ) -> list[dict[str, Any]]:
+    blocked: dict[str, str] = {}
     if not args.transport:
         # A wrong address or secret is one error too, and a silent peer is waited for only once.
-        _common.connect(address, _measure.PROTOCOL, _SERVER, options | {"transport": "auto"}).close()
+        with _common.connect(address, _measure.PROTOCOL, _SERVER, options | {"transport": "auto"}) as first:
+            blocked = first.stats()["passed_over"] if first.transport == "tcp" else {}
     results: list[dict[str, Any]] = []
     for transport in [args.transport] if args.transport else _common.TRANSPORTS:
+        if transport in blocked:
+            results.append({"transport": transport, "available": False, "reason": blocked[transport]})
+            continue
         try:
             connection = _common.connect(
                 verbs_address if transport == "verbs" else address,

@@ -18,8 +18,12 @@ from burstwire.errors import AuthError, ConfigError
 _TOKEN = 16
 _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _LISTENER_CANNOT = (
-    "encrypt=True was asked for, but the listener does not encrypt: "
-    "it has no secret, has encrypt=False, or is of release 0.1.0"
+    "the client has encrypt=True (or BURSTWIRE_ENCRYPT=1), but the listener does not encrypt: "
+    "it has no secret, has encrypt=False, or is of a release that cannot"
+)
+_CLIENT_CANNOT = (
+    "the listener has encrypt=True (or BURSTWIRE_ENCRYPT=1), "
+    "but the client has encrypt=False or is of a release that cannot encrypt"
 )
 
 
@@ -106,8 +110,8 @@ def narrow(local: LocalEndpoint, choice: Choice, request: Message) -> tuple[Choi
     """The transports that a REQ with no key exchange may have, and why it may have no others."""
     if request.terms().features & Feature.INSISTS:
         why = _LISTENER_CANNOT
-    elif local.features & Feature.INSISTS:
-        why = "the listener has encrypt=True, but the client has encrypt=False or is of release 0.1.0"
+    elif local.features & Feature.INSISTS and choice.usable:
+        why = _CLIENT_CANNOT
     else:
         return choice, ""
     return _on_this_host(local, choice, "it would not be encrypted"), why

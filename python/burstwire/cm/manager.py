@@ -139,10 +139,10 @@ class Manager:
                 case ("early", id, route) if id in self._sessions:
                     self._feed(self._sessions[id], Input.RTU, route)
                 case ("moved", id, route) if id in self._sessions:
-                    _log.info("connection to %s: the peer has moved to %s", self._sessions[id].route, route)
+                    _log.info("connection to %s: the peer has moved to %s", self._sessions[id].name, route)
                     self._sessions[id].route = route
                 case ("lost", id, reason) if id in self._sessions:
-                    _log.info("connection to %s: %s", self._sessions[id].route, reason)
+                    _log.info("connection to %s: %s", self._sessions[id].name, reason)
                 case ("released", id, lost, unreported):
                     self._on_released(self._sessions.get(id), lost, unreported)
                 case ("device_down", reason):
@@ -344,6 +344,8 @@ class Manager:
         elif session.state in DIALLING:
             carrier = self.local.carrier(session.route)
             tries = f"{session.retries + 1} tries{self._fallback.postscript(session, carrier)}"
+            media = dict.fromkeys(self.local.carrier(route).medium for route in session.pending.routes)
+            tries += f" over {' and '.join(media)}" if len(media) > 1 else ""
             tries += f"; is the host up, and {carrier.silence_hint}?"
             text = f"cannot connect to {session.pending.dialled}: no answer to {tries}"
             self._give_up(session, unreachable(text, transient=True))
@@ -482,7 +484,7 @@ class Manager:
             return self._feed(session, Input.CLOSE)
         self.local.discard(session, keeping=(session.transport, carrier.name))
         self.connections += 1
-        session.handshake = None
+        session.handshake, session.peer = None, peer
         handshake.outcome.established(connection)
 
     def _abandon(self, session: Session) -> None:

@@ -63,9 +63,9 @@ def admit(
         request.terms(),
         exchange.private_data if exchange else request.get(Field.PRIVATE_DATA),
     )
-    if not exchange and choice.usable:
+    if not exchange:
         choice, why = encryption.narrow(local, choice, request)
-        if not choice.usable:
+        if why and not choice.usable:
             local.counters["auth_failures"] += 1
             raise Refusal(Reason.AUTH, why)
     ours = local.terms(session.route, theirs.service)

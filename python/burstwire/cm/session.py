@@ -109,6 +109,7 @@ class Session:
         "due",
         "handshake",
         "id",
+        "peer",
         "peer_id",
         "rejection",
         "remote_id",
@@ -122,6 +123,8 @@ class Session:
         self.id = id
         self.route = route
         self.remote_id = remote_id
+        #: What errors call the peer, once the connection is established.
+        self.peer = ""
         #: The id of the peer's endpoint.
         self.peer_id = peer_id
         #: The name of the transport that the client has chosen, once that is known.
@@ -135,6 +138,10 @@ class Session:
         self.backoff: Backoff | None = None
         self.retries = 0
         self.due: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.peer or str(self.route)
 
     def pack(self, kind: Kind, fields: dict[int, bytes]) -> bytes:
         """A message to the peer, other than a REQ or REP."""

@@ -16,7 +16,7 @@ from distributed.utils import ensure_ip, get_ip
 
 from burstwire import aio
 from burstwire.address import is_wildcard, parse
-from burstwire.dask._comm import BurstwireComm
+from burstwire.dask._comm import SENDS_FRAMES, BurstwireComm
 from burstwire.errors import AuthError, ConfigError
 
 PREFIX = "burstwire://"
@@ -48,7 +48,7 @@ def _as_the_peer_sees(conn: aio.Connection) -> str:
 class BurstwireConnector(Connector):
     async def connect(self, address: str, deserialize: bool = True, **connection_args: Any) -> BurstwireComm:
         try:
-            conn = await aio.connect(address, **_options(connection_args))
+            conn = await aio.connect(address, private_data=SENDS_FRAMES, **_options(connection_args))
         except AuthError as error:
             raise FatalCommClosedError(str(error)) from error
         except ConnectionError as error:
@@ -78,7 +78,8 @@ class BurstwireListener(BaseListener):
 
     async def start(self) -> None:
         try:
-            listener = await aio.listen(unparse_host_port(self._host, self._port), **self._options)
+            address = unparse_host_port(self._host, self._port)
+            listener = await aio.listen(address, on_request=lambda _: SENDS_FRAMES, **self._options)
         except ConfigError as error:
             error.add_note(f"Dask takes burstwire's options from its configuration, as in {CONFIG}.secret")
             raise

@@ -1,16 +1,19 @@
 """One of Dask's comms on one connection."""
 
+import sys
 from collections import deque
 from contextlib import suppress
 from typing import Any
 
 from distributed.comm.core import Comm, CommClosedError
 from distributed.comm.utils import from_frames, to_frames
-from distributed.protocol.utils import BIG_BYTES_SHARD_SIZE
 
 from burstwire import Transfer, aio
-from burstwire.dask import _frames
+from burstwire.dask import _first_release
 from burstwire.errors import Error, MessageTooLarge
+
+#: The private data of an end that sends each of Dask's messages as one message of frames.
+SENDS_FRAMES = b"dask frames"
 
 
 class BurstwireComm(Comm):
@@ -20,6 +23,7 @@ class BurstwireComm(Comm):
         self, conn: aio.Connection, local_address: str, peer_address: str, deserialize: bool
     ) -> None:
         self._conn, self._closed = conn, False
+        self._has_frames = conn.private_data == SENDS_FRAMES
         # Dask reads these two by name.
         self._local_addr, self._peer_addr = local_address, peer_address
         self._sending: deque[Transfer[None]] = deque()
@@ -43,8 +47,10 @@ class BurstwireComm(Comm):
 
     async def read(self, deserializers: Any = None) -> Any:
         try:
-            frames = await _frames.receive(self._conn)
-        except (Error, _frames.Garbled) as error:
+            frames = await (
+                self._conn.recv_frames() if self._has_frames else _first_release.receive(self._conn)
+            )
+        except (Error, _first_release.Garbled) as error:
             raise self._failed(error) from error
         except BaseException:
             self.abort()
@@ -63,14 +69,17 @@ class BurstwireComm(Comm):
             serializers=serializers,
             on_error=on_error,
             context={"sender": self.local_info, "recipient": self.remote_info, **self.handshake_options},
-            frame_split_size=BIG_BYTES_SHARD_SIZE,
+            # Dask would join the shards of an array by a copy.
+            frame_split_size=sys.maxsize,
         )
         try:
-            messages = _frames.pack(frames)
-            self._sending.extend(map(self._conn.isend, messages))
+            if self._has_frames:
+                self._sending.append(self._conn.isend_frames(frames))
+            else:
+                self._sending.extend(map(self._conn.isend, _first_release.pack(frames)))
             while self._sending and self._sending[0].done():
                 self._sending.popleft().wait()
-            return sum(message.nbytes for message in messages)
+            return sum(memoryview(frame).nbytes for frame in frames)
         except BaseException as error:
             # Dask tries again after a closed comm, which cannot help a message that is too large.
             if isinstance(error, Error) and not isinstance(error, MessageTooLarge):

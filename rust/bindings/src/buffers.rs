@@ -77,7 +77,8 @@ impl<'py> View<'py> {
 
     /// An export of any layout, with or without a format, or else through DLPack.
     fn of_any_layout(object: &Bound<'py, PyAny>, flags: i32) -> PyResult<Self> {
-        let is_refused = |view: &PyResult<Self>| view.as_ref().is_err_and(|error| is_refusal(object.py(), error));
+        let is_refused =
+            |view: &PyResult<Self>| view.as_ref().is_err_and(|error| is_refusal(object.py(), error));
         let mut view = Self::get(object, flags | ffi::PyBUF_FULL_RO);
         if is_refused(&view) {
             view = Self::get(object, flags | ffi::PyBUF_INDIRECT);
@@ -301,7 +302,8 @@ impl<'py> Message<'py> {
         // SAFETY: the thread is attached and the object is alive.
         if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 && !dlpack::is_offered(object)? {
             let kind = object.get_type().name()?;
-            let hint = if kind == "str" { "; encode it first, or use send_object" } else { "; use send_object" };
+            let hint =
+                if kind == "str" { "; encode it first, or use send_object" } else { "; use send_object" };
             let message = format!("a message must be a bytes-like object, not {kind}{hint}");
             return Err(exception::<PyTypeError>(py, &message));
         }

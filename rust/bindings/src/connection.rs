@@ -50,7 +50,16 @@ impl FromPyObject<'_, '_> for Details {
     fn extract(details: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         let (peer, local_address, transport, encrypted, has_proved_secret, private_data, limits, passed_over) =
             details.extract()?;
-        Ok(Self { peer, local_address, transport, encrypted, has_proved_secret, private_data, limits, passed_over })
+        Ok(Self {
+            peer,
+            local_address,
+            transport,
+            encrypted,
+            has_proved_secret,
+            private_data,
+            limits,
+            passed_over,
+        })
     }
 }
 
@@ -295,7 +304,10 @@ impl Connection {
     }
 
     /// Start `send_frames`, and return its `Transfer` at once. The buffers belong to that until it is done.
-    fn isend_frames<'py>(this: &Bound<'py, Self>, bufs: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Transfer>> {
+    fn isend_frames<'py>(
+        this: &Bound<'py, Self>,
+        bufs: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, Transfer>> {
         Self::isend_packed(this, Packed::frames(bufs)?)
     }
 

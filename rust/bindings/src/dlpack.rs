@@ -59,7 +59,8 @@ impl Tensor {
         static EXPORT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = object.py();
         let refuse = |why: &str| Err(exception::<PyTypeError>(py, why));
-        let export = EXPORT.get_or_try_init(py, || imported(py, "burstwire._dlpack", "export").map(Bound::unbind))?;
+        let export =
+            EXPORT.get_or_try_init(py, || imported(py, "burstwire._dlpack", "export").map(Bound::unbind))?;
         let capsule = call_with_two(export.bind(py), object, PyBool::new(py, is_written).as_any())?;
         // SAFETY: the thread is attached. A capsule of either name holds that structure for as long as it lives, and
         // the version comes first in all versions.
@@ -74,7 +75,8 @@ impl Tensor {
                 _ => return refuse("__dlpack__ has returned no capsule of a version that burstwire knows"),
             }
         };
-        let (count, bits) = (description.dimensions as usize, description.bits as isize * description.lanes as isize);
+        let (count, bits) =
+            (description.dimensions as usize, description.bits as isize * description.lanes as isize);
         if !HOST_DEVICES.contains(&description.device[0]) {
             return refuse("this tensor is not in the processor's memory; copy it there first");
         }
@@ -86,7 +88,8 @@ impl Tensor {
             let Description { shape: lens, strides: steps, .. } = description;
             // SAFETY: each array that is not null has a number for each dimension.
             let (len, step) = unsafe { (*lens.add(axis), (!steps.is_null()).then(|| *steps.add(axis))) };
-            (shape[axis], strides[axis]) = (len as isize, step.map_or(dense, |step| step as isize * (bits / 8)));
+            (shape[axis], strides[axis]) =
+                (len as isize, step.map_or(dense, |step| step as isize * (bits / 8)));
             dense = dense.saturating_mul(len as isize);
         }
         if description.data.is_null() && dense != 0 {
@@ -108,7 +111,9 @@ impl Tensor {
         let len = shape.iter().fold(1, |len: isize, &next| len.saturating_mul(next));
         // SAFETY: the interpreter gives a view to fill in. That holds `this`, and so the memory and both vectors.
         unsafe {
-            if ffi::PyBuffer_FillInfo(view, this.as_ptr(), *start as _, len, (*is_read_only).into(), flags) != 0 {
+            if ffi::PyBuffer_FillInfo(view, this.as_ptr(), *start as _, len, (*is_read_only).into(), flags)
+                != 0
+            {
                 return Err(PyErr::fetch(this.py()));
             }
             ((*view).ndim, (*view).shape, (*view).strides) =

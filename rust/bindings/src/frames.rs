@@ -29,7 +29,10 @@ pub fn collect<'py>(pieces: &mut Vec<Message<'py>>, bufs: &Bound<'py, PyAny>) ->
     let py = bufs.py();
     for (index, buf) in bufs.try_iter()?.enumerate() {
         if index == MOST_FRAMES {
-            return Err(exception::<PyValueError>(py, &format!("a message has at most {MOST_FRAMES} frames")));
+            return Err(exception::<PyValueError>(
+                py,
+                &format!("a message has at most {MOST_FRAMES} frames"),
+            ));
         }
         if index % BATCH == BATCH - 1 {
             give_way(py)?;
@@ -47,7 +50,12 @@ impl<'py> Packed<'py> {
         Self::new(bufs.py(), Content::Frames, pieces.len().min(1), pieces)
     }
 
-    pub fn new(py: Python<'_>, content: Content, first_pieces: usize, pieces: Vec<Message<'py>>) -> PyResult<Self> {
+    pub fn new(
+        py: Python<'_>,
+        content: Content,
+        first_pieces: usize,
+        pieces: Vec<Message<'py>>,
+    ) -> PyResult<Self> {
         let mut packed = Self { table: Vec::new(), pieces, first_pieces };
         let count = packed.pieces.len() - first_pieces + first_pieces.min(1);
         let lens = (0..count).map(|index| packed.frame(index).iter().map(|piece| piece.bytes().len()).sum());
@@ -79,7 +87,8 @@ impl<'py> Packed<'py> {
         if let [only] = &self.pieces[..] {
             return core.try_send(&[&self.table, self.padding(0), only.bytes()]);
         }
-        let rest = self.pieces.iter().enumerate().flat_map(|(index, piece)| [self.padding(index), piece.bytes()]);
+        let rest =
+            self.pieces.iter().enumerate().flat_map(|(index, piece)| [self.padding(index), piece.bytes()]);
         self.size() <= PART && core.try_send(&[&self.table[..]].into_iter().chain(rest).collect::<Vec<_>>())
     }
 
@@ -107,7 +116,9 @@ impl Frame {
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         let memory = this.get().0.memory();
         // SAFETY: the interpreter gives a view to fill in. That holds `this`, and so the memory.
-        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), memory.cast(), memory.len() as _, 0, flags) } {
+        match unsafe {
+            ffi::PyBuffer_FillInfo(view, this.as_ptr(), memory.cast(), memory.len() as _, 0, flags)
+        } {
             0 => Ok(()),
             _ => Err(PyErr::fetch(this.py())),
         }

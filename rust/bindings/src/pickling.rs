@@ -75,7 +75,10 @@ pub fn dump<'py>(object: &Bound<'py, PyAny>) -> PyResult<Packed<'py>> {
     Packed::new(py, Content::Object, first_pieces, pieces)
 }
 
-pub fn load<'py>(pickle: &Bound<'py, PyAny>, buffers: Option<Bound<'py, PyList>>) -> PyResult<Bound<'py, PyAny>> {
+pub fn load<'py>(
+    pickle: &Bound<'py, PyAny>,
+    buffers: Option<Bound<'py, PyList>>,
+) -> PyResult<Bound<'py, PyAny>> {
     let (py, functions) = (pickle.py(), functions(pickle.py()));
     match buffers {
         None => call(functions.loads.bind(py), pickle),

@@ -155,7 +155,9 @@ impl Stepper {
     #[pyo3(signature = (is_object, /))]
     fn receiving_frames(&self, py: Python<'_>, is_object: bool) -> PyResult<Operation> {
         self.connection.get().core_for(py, content(is_object))?;
-        Operation::start(py, &self.connection, 0, |core| core.receive_frames(Driver::Task, content(is_object)))
+        Operation::start(py, &self.connection, 0, |core| {
+            core.receive_frames(Driver::Task, content(is_object))
+        })
     }
 
     /// An operation that keeps the turn to send until it is cancelled. Each `load` gives it a message.

@@ -68,7 +68,9 @@ pub fn check(message: &[u8], wanted: Content) -> Result<()> {
     };
     Err(Error::Unexpected(match found {
         Some(_) if found == Some(wanted) && lens(message).is_some_and(adds_up) => return Ok(()),
-        Some(_) if found == Some(wanted) => "has a table of frames that does not match its length. It stays for recv",
+        Some(_) if found == Some(wanted) => {
+            "has a table of frames that does not match its length. It stays for recv"
+        }
         Some(Content::Frames) => "was sent by send_frames. It stays for recv_frames",
         Some(Content::Object) => "was sent by send_object. It stays for recv_object",
         None => "is plain bytes, not frames or an object. It stays for recv",

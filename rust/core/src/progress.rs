@@ -140,9 +140,7 @@ impl Progress {
                 self.watches.drive();
                 idle.is_lively.set(true);
             }
-            Wait::new(&mut Deadline::after(wait), None)
-                .until(&idle, has_work)
-                .ok();
+            Wait::new(&mut Deadline::after(wait), None).until(&idle, has_work).ok();
         }
     }
 

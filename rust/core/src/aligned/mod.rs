@@ -102,7 +102,10 @@ impl Share {
     const MOST_COPIED: usize = 16 << 10;
 
     /// The ranges are in rising order, and do not overlap.
-    pub fn split(mut whole: Aligned, ranges: impl Iterator<Item = Range<usize>>) -> impl Iterator<Item = Self> {
+    pub fn split(
+        mut whole: Aligned,
+        ranges: impl Iterator<Item = Range<usize>>,
+    ) -> impl Iterator<Item = Self> {
         let (start, len, mut end) = (whole.bytes.as_mut_ptr().wrapping_add(whole.skip), whole.len(), 0);
         let whole = Arc::new(whole);
         ranges.map(move |range| {

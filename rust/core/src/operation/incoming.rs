@@ -38,7 +38,10 @@ pub struct Receive {
     state: Receiving,
 }
 
-fn space<'a>(buffer: &'a mut Option<Held<dyn ReceiveBuffer>>, own: &'a mut Aligned) -> &'a mut [MaybeUninit<u8>] {
+fn space<'a>(
+    buffer: &'a mut Option<Held<dyn ReceiveBuffer>>,
+    own: &'a mut Aligned,
+) -> &'a mut [MaybeUninit<u8>] {
     buffer.as_mut().map_or(own.spare(), |buffer| buffer.space())
 }
 

@@ -70,7 +70,8 @@ impl Reader {
             unsafe { copy.extend(len) };
             std::mem::take(copy)
         } else {
-            let Supply::Ready(Stash::Own(message)) = done!(self.take(source, state, &mut None, false)?) else {
+            let Supply::Ready(Stash::Own(message)) = done!(self.take(source, state, &mut None, false)?)
+            else {
                 unreachable!("nothing is supplied or asked for")
             };
             message
@@ -86,7 +87,8 @@ impl Reader {
         let total = message.len();
         (self.messages, self.bytes) = (self.messages - 1, self.bytes - total as u64);
         if total as u64 > self.geometry.window {
-            self.partial = Some(Partial { total, stash: Stash::Own(message), stays_in_stash: true, claim: None });
+            self.partial =
+                Some(Partial { total, stash: Stash::Own(message), stays_in_stash: true, claim: None });
         } else if self.push_taken_first(&message).is_err() {
             self.taken = None;
             return self.fail(Error::lost(format!("no memory to keep a message of {total} bytes")));

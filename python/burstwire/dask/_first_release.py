@@ -1,16 +1,13 @@
-"""Dask's frames as burstwire messages.
+"""How release 0.1.0 sends Dask's frames. It has no `send_frames`, so only comms with such a peer use this.
 
 The first message is the number of frames, a length and a place for each, and then the short frames of
-`bytes`. Every other buffer follows in a message of its own, straight from the sender's memory into a fresh
-array. So an array is aligned, its shards lie side by side, and freeing it depends on no other.
+`bytes`. Every other buffer follows in a message of its own.
 """
 
 import struct
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import groupby
 
-from distributed.protocol.utils import host_array, merge_memoryviews
+from distributed.protocol.utils import host_array
 
 from burstwire import aio
 
@@ -28,30 +25,15 @@ class Garbled(ValueError):
 
 def pack(frames: Sequence[Frame]) -> list[memoryview]:
     """The messages to send. All but the first share the frames' memory."""
-    table, inline, further = [len(frames)], [], []
-    for _, run in groupby([memoryview(frame) for frame in frames], key=lambda view: id(view.obj)):
-        shards = list(run)
-        whole = _merged(shards)
-        for index, shard in enumerate(shards):
-            if whole is not None:
-                place = _CONTINUES if index else _STARTS
-            elif shard.nbytes == 0 or (shard.nbytes <= _LONGEST_INLINE and type(shard.obj) is bytes):
-                place = _INLINE
-                inline.append(shard)
-            else:
-                place = _STARTS
-            if place == _STARTS:
-                further.append(shard if whole is None else whole)
-            table.append(shard.nbytes << 2 | place)
+    table = [len(frames)]
+    inline: list[memoryview] = []
+    further: list[memoryview] = []
+    for frame in frames:
+        view = memoryview(frame)
+        is_inline = view.nbytes == 0 or (view.nbytes <= _LONGEST_INLINE and type(view.obj) is bytes)
+        (inline if is_inline else further).append(view)
+        table.append(view.nbytes << 2 | (_INLINE if is_inline else _STARTS))
     return [memoryview(b"".join([struct.pack(f"<{len(table)}Q", *table), *inline])), *further]
-
-
-def _merged(shards: list[memoryview]) -> memoryview | None:
-    """One view of several that lie side by side."""
-    if len(shards) > 1:
-        with suppress(TypeError, ValueError):
-            return merge_memoryviews(shards)
-    return None
 
 
 async def receive(conn: aio.Connection) -> list[memoryview]:
