@@ -5,13 +5,13 @@ import os
 import pytest
 
 import burstwire as bw
-from tests.support import needs
+from tests.support import local, needs
 
 
 def become(user):
     # What a call imports later may lie where this user cannot read it.
-    with bw.listen("127.0.0.1:0") as listener:
-        bw.connect(listener.address).abort()
+    with local.pair():
+        pass
     os.setuid(user)
 
 
@@ -42,3 +42,14 @@ def test_each_end_judges_the_other(spawn, users, secret, is_trusted):
             with pytest.raises(bw.AuthError, match="same user"):
                 other.recv_object()
             assert b"hello" in other.recv()
+
+
+def test_a_client_that_has_given_up_root_since_it_opened_its_endpoint_is_not_trusted(spawn):
+    needs.require_root()
+    client = spawn()
+    endpoint = client.run(bw.Endpoint)
+    client.run(become, 1001)
+    with bw.listen("127.0.0.1:0") as listener:
+        endpoint.connect(listener.address).send_object("hello")
+        with pytest.raises(bw.AuthError), listener.accept() as conn:
+            conn.recv_object()

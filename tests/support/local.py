@@ -7,9 +7,13 @@ import burstwire as bw
 
 @contextlib.contextmanager
 def pair(**options):
-    with bw.Endpoint(**options) as endpoint, endpoint.listen() as listener:
-        with endpoint.connect(listener.address) as near, listener.accept() as far:
-            yield near, far
+    with (
+        bw.Endpoint(**options) as endpoint,
+        endpoint.listen() as listener,
+        endpoint.connect(listener.address) as near,
+        listener.accept() as far,
+    ):
+        yield near, far
 
 
 def cross(pair, obj):

@@ -1,5 +1,6 @@
 """The lane of a client over UDP, written from docs/wire.md. It shares no code with the library."""
 
+import functools
 import socket
 import struct
 
@@ -10,6 +11,8 @@ from tests.support import wire_v2 as v2
 #: What a client adds to its REQ.
 WITH_TCP = {v1.PATHS: b"udp,tcp"}
 CHUNK = 1 << 16
+
+_checksum = functools.lru_cache(1)(v1.crc32c)
 
 
 class Lane:
@@ -49,6 +52,8 @@ class Lane:
         for start in range(0, len(data), CHUNK):
             self.counter += 1
             chunks.append(self._seal(self.client.sending, self.counter, b"", data[start : start + CHUNK]))
+        if not self.client.sending:
+            chunks.append(struct.pack("<I", _checksum(data)))
         self.written += sum(map(len, chunks))
         return v1.record(v1.OFFER, payload, len(data)) + v1.record(v1.MARK), b"".join(chunks)
 

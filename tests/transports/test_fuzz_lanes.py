@@ -94,13 +94,15 @@ def test_a_hello_without_the_keys_opens_nothing(endpoint, listener):
             assert genuine.open()
 
 
-@pytest.mark.parametrize("at", [0, 65535, 65536, 65551, 65552, -17, -1])
-def test_a_changed_byte_gets_the_offer_declined(endpoint, listener, at):
-    with connected(listener, v2.Client) as (client, lane, conn):
+@CLIENTS
+@pytest.mark.parametrize("at", [0, 65535, 65536, 65551, 65552, -17, -5, -1])
+def test_a_changed_byte_gets_the_offer_declined(endpoint, listener, kind, at):
+    with connected(listener, kind) as (client, lane, conn):
         assert lane.open()
         transfer = conn.irecv()
         assert not offer_message(client, lane, change_bytes=flip(at))
-        assert (endpoint.stats()["tcp_forged"], transfer.done()) == (1, False)
+        counter = "tcp_forged" if conn.encrypted else "tcp_bad_checksum"
+        assert (endpoint.stats()[counter], transfer.done()) == (1, False)
 
 
 NUMBERS = st.sampled_from([0, 1, 2, 16, 65552, 2**26, 2**26 + 1, 2**32 - 1]) | st.integers(0, 2**32 - 1)
@@ -136,8 +138,7 @@ def test_whatever_is_offered_is_answered_and_nothing_false_is_taken(endpoint, li
             ):
                 client.write(v1.record(v1.PART, MESSAGE[-1:]))
                 received = transfer.wait(timeout=PATIENCE)
-                may_differ = not conn.encrypted and (offer or splice)
-                assert may_differ or fingerprint(received) == fingerprint(MESSAGE)
+                assert fingerprint(received) == fingerprint(MESSAGE)
             else:
                 assert hello or offer or splice
 

@@ -156,3 +156,22 @@ def test_an_endpoint_has_few_lanes_and_closes_idle_ones(hosts):
     assert 0 < max(hosts.count("tcp_lanes")) <= 64
     wait_until(lambda: hosts.count("tcp_lanes") == [0, 0])
     carry_until_on_lane(*pairs[-1])
+
+
+def test_a_send_that_times_out_on_a_stalled_lane_leaves_the_next_ones_to_datagrams(hosts):
+    hosts = hosts()
+    sender, receiver = hosts.pair()
+    carry_until_on_lane(sender, receiver)
+    FAULTS["large packets dropped"](hosts.far)
+    with pytest.raises(bw.Timeout):
+        sender.send(MESSAGES[0], timeout=0.4)
+    dropped = hosts.far.counters()["dropped"]
+    carry(sender, receiver)
+    assert (sender.stats()["lane_declined"], hosts.far.counters()["dropped"]) == (1, dropped)
+
+
+def test_a_payload_that_looks_like_the_end_of_an_offer_is_no_sign_of_deadlock(hosts, caplog):
+    sender, receiver = hosts(window="64KiB").pair()
+    receiver.send((7).to_bytes(8, "little"))
+    traffic.fill(sender, 1024, timeout=3)
+    assert "both ends" not in caplog.text

@@ -17,7 +17,6 @@ pub mod tcp;
 use std::io;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use self::datagram::device::Address;
 use self::datagram::device::ud::Fabric;
@@ -125,7 +124,7 @@ impl Link {
     }
 
     pub fn is_with_same_user(&self) -> bool {
-        self.segment().is_some_and(|segment| segment.is_with_same_user.load(Relaxed))
+        self.segment().is_some_and(|segment| segment.is_with_same_user())
     }
 
     pub fn rdma(&self) -> Option<&Arc<Rdma>> {

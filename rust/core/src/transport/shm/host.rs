@@ -12,7 +12,7 @@ use super::mailbox::MAX_FILES;
 use super::ready::ReadySet;
 use super::region::Region;
 use super::segment::{Segment, State};
-use super::setup::{MAX_SEGMENT, Parcel, Setup, missing};
+use super::setup::{MAX_SEGMENT, Setup, missing};
 use crate::Error;
 use crate::record::Geometry;
 use crate::sys::memory::Mapping;
@@ -150,7 +150,7 @@ impl Host {
             setup.check_descriptors(MAX_FILES - 1)?;
             let link = self.add_link(setup, id, Mapping::shared(&file, MAX_SEGMENT)?, window, 0)?;
             link.set_state(State::Open);
-            link.is_with_same_user.store(setup.post(endpoint, remote_id, Some(&file))?, Release);
+            link.is_mailbox_of_our_user.store(setup.post(endpoint, remote_id, Some(&file))?, Release);
             Ok(())
         })
     }
@@ -158,11 +158,10 @@ impl Host {
     /// The client's second step, on the reply. After an error, `discard`.
     pub fn join(&self, id: u64, endpoint: u64, remote_id: u64, window: u64) -> io::Result<()> {
         self.with_setup(|setup| {
-            let Parcel { peer, segment, is_from_same_user } = setup.take_parcel(id).ok_or_else(missing)??;
-            let link = self.add_link(setup, id, segment.ok_or_else(missing)?, window, 1)?;
-            link.peer.get_or_init(|| peer);
-            link.is_with_same_user.store(is_from_same_user, Release);
-            setup.post(endpoint, remote_id, None)?;
+            let mut parcel = setup.take_parcel(id).ok_or_else(missing)??;
+            let link = self.add_link(setup, id, parcel.segment.take().ok_or_else(missing)?, window, 1)?;
+            parcel.give_to(&link);
+            link.is_mailbox_of_our_user.store(setup.post(endpoint, remote_id, None)?, Release);
             link.set_state(State::Open);
             Ok(())
         })
@@ -198,7 +197,7 @@ impl Host {
             if link.peer.get().is_none()
                 && let Some(parcel) = setup.take_parcel(id).transpose()?
             {
-                link.peer.get_or_init(|| parcel.peer);
+                parcel.give_to(&link);
             }
             if link.peer.get().is_some() {
                 setup.pending.remove(&id);
@@ -333,7 +332,7 @@ impl Host {
         let before = setup.pending.len();
         for (id, link) in lacking {
             match setup.take_collected(id) {
-                Some(Ok(parcel)) => drop(link.peer.set(parcel.peer)),
+                Some(Ok(parcel)) => parcel.give_to(&link),
                 Some(Err(error)) => link.fail(Error::protocol(&error.to_string())),
                 None => continue,
             }

@@ -79,8 +79,10 @@ pub struct Segment {
     /// The link is in use, but the peer's parcel could not be unpacked yet. Nothing is sent meanwhile, because the
     /// peer may be dead.
     pub(super) lacks_peer: AtomicBool,
-    /// Whether the process that gave us the segment, or that we gave it to, is of our own user.
-    pub is_with_same_user: std::sync::atomic::AtomicBool,
+    /// Whether the peer's mailbox and its parcel were both our own user's. The parcel alone could be from another of that
+    /// user's processes, which a stranger has dialled in our name. The mailbox alone could date from before a `setuid`.
+    pub(super) is_mailbox_of_our_user: std::sync::atomic::AtomicBool,
+    pub(super) is_parcel_of_our_user: std::sync::atomic::AtomicBool,
     failure: OnceLock<Error>,
     /// For each interest, whether `arm_watch` has been called since `has_fired` last said so.
     is_watched: [AtomicBool; 2],
@@ -97,6 +99,10 @@ impl Segment {
         HEADER + 2 * geometry.capacity as usize
     }
 
+    pub fn is_with_same_user(&self) -> bool {
+        self.is_mailbox_of_our_user.load(Relaxed) && self.is_parcel_of_our_user.load(Relaxed)
+    }
+
     pub(super) fn new(region: Region<Layout>, geometry: Geometry, side: usize, slot: u16) -> Self {
         assert_eq!(region.size(), Self::size(geometry));
         let segment = Self {
@@ -106,7 +112,8 @@ impl Segment {
             slot,
             peer: OnceLock::new(),
             lacks_peer: false.into(),
-            is_with_same_user: false.into(),
+            is_mailbox_of_our_user: false.into(),
+            is_parcel_of_our_user: false.into(),
             failure: OnceLock::new(),
             is_watched: Default::default(),
             owes_knock: false.into(),

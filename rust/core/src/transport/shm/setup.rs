@@ -5,6 +5,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
 
@@ -24,12 +25,17 @@ pub struct Pending {
 }
 
 pub struct Parcel {
-    pub peer: Arc<Peer>,
+    peer: Arc<Peer>,
     /// Only a client, which has no link yet, maps one.
     pub segment: Option<Mapping>,
-    /// For a client, whether the sender's user is ours. A listener asks where its segment went, since a client could
-    /// have another of our user's processes send the parcel.
-    pub is_from_same_user: bool,
+    is_from_same_user: bool,
+}
+
+impl Parcel {
+    pub fn give_to(self, link: &Segment) {
+        link.is_parcel_of_our_user.store(self.is_from_same_user, Relaxed);
+        link.peer.get_or_init(|| self.peer);
+    }
 }
 
 pub struct Setup {
@@ -92,6 +98,6 @@ impl Setup {
 fn unpack(peers: &mut Peers, files: &[Fd], sender: &Fd, is_client: bool) -> io::Result<Parcel> {
     let peer = peers.map(files.first().ok_or_else(missing)?, files.get(2))?;
     let segment = files.get(1).filter(|_| is_client).map(|file| Mapping::shared(file, MAX_SEGMENT));
-    let is_from_same_user = is_client && mailbox::is_same_user(sender);
+    let is_from_same_user = mailbox::is_same_user(sender);
     Ok(Parcel { peer, segment: segment.transpose()?, is_from_same_user })
 }

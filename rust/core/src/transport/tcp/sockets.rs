@@ -36,6 +36,8 @@ counters! {
         tcp_strangers,
         /// Sockets of encrypted connections that were closed for bytes that their peer had not sealed.
         tcp_forged,
+        /// Lanes in clear that were closed for an offer whose checksum was wrong.
+        tcp_bad_checksum,
         /// Times that frames stayed in the kernel for lack of memory.
         tcp_no_memory,
     }

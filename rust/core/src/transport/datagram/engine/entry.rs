@@ -159,23 +159,28 @@ impl Entry {
         self.unsent.clone().map(|(_, cause)| cause).or_else(|| self.send_error()).unwrap_or(Error::Timeout)
     }
 
-    /// Whether the peer may be waiting for the program to read: half a window is unread, or the last thing to
-    /// arrive was the mark that ends an offer.
+    #[inline]
+    fn unread(&self) -> u64 {
+        self.channel.receiver.delivered - self.channel.receiver.consumed
+    }
+
+    /// Whether the peer may be waiting for the program to read.
     #[inline]
     pub fn is_backlogged(&self) -> bool {
-        let receiver = &self.channel.receiver;
-        let unread = receiver.delivered - receiver.consumed;
+        self.unread() >= self.window / 2
+    }
+
+    /// It also knocks if the last bytes to arrive look like the mark that ends an offer. A payload may, too.
+    pub fn knock_if_backlogged(&self) {
         let ends_in_mark = || {
-            let mut last = [0; HEADER as usize];
+            let (receiver, mut last) = (&self.channel.receiver, [0; HEADER as usize]);
             receiver.queue.read_to_slice(receiver.delivered - HEADER, &mut last);
             u64::from_le_bytes(last) == Record::Mark.encode()
         };
         let takes_offers = self.lane.is_some() || matches!(self.route, Address::Ib(_));
-        unread >= self.window / 2 || (takes_offers && unread >= HEADER && ends_in_mark())
-    }
-
-    pub fn knock_if_backlogged(&self) {
-        self.knock.iter().filter(|_| self.is_backlogged()).for_each(|knock| knock.changed());
+        if self.is_backlogged() || (takes_offers && self.unread() >= HEADER && ends_in_mark()) {
+            self.knock.iter().for_each(|knock| knock.changed());
+        }
     }
 
     pub(super) fn on_timer(&mut self, path: &mut Path, now: u64) {

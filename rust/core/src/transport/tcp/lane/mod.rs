@@ -1,16 +1,18 @@
 //! Long messages over a TCP socket beside a connection's datagram stream, as RC carries them beside UD.
 //!
 //! On a short, clean path the processor is the limit, and TCP moves bytes from the sender's buffer to the receiver's
-//! with no copy or checksum of ours. The lane only ever speeds things up: whatever goes wrong with it ends in a
+//! with no copy of ours. Nothing depends on the lane: whatever goes wrong with it ends in a
 //! declined offer, whose bytes then travel as datagrams.
 
 mod pull;
 mod push;
 
 use std::io::IoSlice;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
+
+use crc_fast::{CrcAlgorithm, Digest};
 
 use self::pull::Inflow;
 use self::push::Outflow;
@@ -37,6 +39,12 @@ const IDLE_TIME: u64 = 15 * SECOND;
 const STEP: usize = 1 << 20;
 /// The kernel's pages stay in the cache if few wait to leave. Under BBR that is worth a quarter more speed.
 const MOST_UNSENT: i32 = 64 << 10;
+/// In clear, this many bytes of CRC32C follow each offer, so that a lane protects its bytes as datagrams do.
+const SUM: usize = 4;
+
+fn new_sum() -> Digest {
+    Digest::new(CrcAlgorithm::Crc32Iscsi)
+}
 
 counters! {
     LaneStats {
@@ -74,6 +82,8 @@ pub struct Lane {
     state: Mutex<State>,
     /// For each `Interest`, whether the last step was blocked by the socket and not by the datagram stream.
     is_blocked: [AtomicBool; 2],
+    /// For each `Interest`, whether `arm` came before a step was blocked. A waiter takes one more step before it sleeps.
+    owes_arming: [AtomicBool; 2],
 }
 
 /// A socket that both ends have recognised. Offers hold it weakly, so closing it gives its descriptor back at once.
@@ -97,13 +107,22 @@ impl Lane {
     /// Makes the lane of a connection that is open, and not yet established.
     pub(crate) fn new(link: &Link, role: Role) -> Option<Arc<Self>> {
         link.hub.inspect(|engine, _| {
-            let (entry, (state, is_blocked)) = (engine.entry(link.id)?, Default::default());
+            let (entry, (state, is_blocked, owes_arming)) = (engine.entry(link.id)?, Default::default());
             let (id, remote_id, keys, signal) =
                 (link.id, entry.remote_id, entry.keys.take(), link.signal.clone());
             Some(
                 entry
                     .lane
-                    .insert(Arc::new(Self { id, remote_id, role, keys, signal, state, is_blocked }))
+                    .insert(Arc::new(Self {
+                        id,
+                        remote_id,
+                        role,
+                        keys,
+                        signal,
+                        state,
+                        is_blocked,
+                        owes_arming,
+                    }))
                     .clone(),
             )
         })
@@ -161,7 +180,7 @@ impl Lane {
         let is_near = socket.health().is_some_and(|health| health.round_trip <= LONGEST_ROUND_TRIP);
         (role == self.role && is_due && !state.is_closed).then_some(())?;
         (state.number, state.is_dialling) = (number, false);
-        state.open.take().inspect(|old| old.sockets.remove_lane(old.token, &old.socket));
+        state.open.take().inspect(|old| self.retire(old));
         let token = is_near.then(|| sockets.add_lane(self, &socket))??;
         if role == Role::Accepts && socket.send(&[IoSlice::new(&ours)]).ok() != Some(ours.len()) {
             sockets.remove_lane(token, &socket);
@@ -193,10 +212,14 @@ impl Lane {
     /// Closes the socket, unless another has taken its place. The offers that are under way on it fail.
     fn shut(&self, open: &Arc<Open>) {
         if lock(&self.state).open.take_if(|held| Arc::ptr_eq(held, open)).is_some() {
-            open.sockets.remove_lane(open.token, &open.socket);
-            self.is_blocked.iter().for_each(|is_blocked| is_blocked.store(false, Relaxed));
-            self.signal.notify();
+            self.retire(open);
         }
+    }
+
+    fn retire(&self, open: &Open) {
+        open.sockets.remove_lane(open.token, &open.socket);
+        self.is_blocked.iter().for_each(|is_blocked| is_blocked.store(false, Relaxed));
+        self.signal.notify();
     }
 
     pub(crate) fn close(&self) {
@@ -217,7 +240,10 @@ impl Lane {
     }
 
     fn set_blocked(&self, interest: Interest, is_blocked: bool) {
-        self.is_blocked[interest as usize].store(is_blocked, Relaxed);
+        self.is_blocked[interest as usize].store(is_blocked, SeqCst);
+        if is_blocked && self.owes_arming[interest as usize].load(SeqCst) {
+            self.arm(interest);
+        }
     }
 
     /// Whether a step may get further with no change to the connection's signal.
@@ -226,12 +252,14 @@ impl Lane {
         self.is_blocked.iter().any(|is_blocked| is_blocked.load(Relaxed))
     }
 
-    /// If the socket has blocked a step, has the connection's signal notified once that could go on.
+    /// Once the socket has blocked a step, has the connection's signal notified when that could go on.
     pub(crate) fn arm(&self, interest: Interest) {
-        let Some(open) = self.is_blocked[interest as usize].load(Relaxed).then(|| self.open()).flatten()
+        self.owes_arming[interest as usize].store(true, SeqCst);
+        let Some(open) = self.is_blocked[interest as usize].load(SeqCst).then(|| self.open()).flatten()
         else {
             return;
         };
+        self.owes_arming[interest as usize].store(false, SeqCst);
         let mut is_armed = lock(&open.is_armed);
         if !std::mem::replace(&mut is_armed[interest as usize], true) {
             let [data, room] = [Interest::Data, Interest::Room].map(|each| is_armed[each as usize]);

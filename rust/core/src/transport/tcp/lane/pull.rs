@@ -2,11 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, replace};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use super::{Lane, Open, STEP};
+use crc_fast::Digest;
+
+use super::{Lane, Open, STEP, SUM, new_sum};
 use crate::record::{Fetch, Fetched, MOST_OFFER, Offer, PART};
 use crate::sys::lock;
 use crate::sys::time::{NEVER, now};
@@ -36,10 +38,10 @@ impl Lane {
         let mut inflow = lock(&open.inflow);
         offer.address.checked_sub(inflow.read).filter(|&gap| gap <= MOST_LEFT_BEHIND)?;
         if let Some((_, counter)) = &mut inflow.opener {
-            *counter = counter.checked_add(offer.key.wrapping_sub(*counter as u32).into())?;
+            *counter = counter.checked_add(offer.key.wrapping_sub(*counter as u32).into())?.min(u64::MAX / 2);
         }
         let (lane, open) = (self.clone(), Arc::downgrade(&open));
-        Some(Box::new(Pull { lane, open, offer, filled: 0, in_chunk: 0, tag: [0; TAG] }))
+        Some(Box::new(Pull { lane, open, offer, filled: 0, in_chunk: 0, tag: [0; TAG], sum: new_sum() }))
     }
 }
 
@@ -49,9 +51,11 @@ struct Pull {
     offer: Offer,
     /// The bytes that are in place and have been checked.
     filled: usize,
-    /// How much has come of the sealed chunk behind those. Its tag comes last.
+    /// How much has come of the chunk behind those, whose tag comes last. In clear, the whole offer is one chunk, and
+    /// its checksum is the tag.
     in_chunk: usize,
     tag: [u8; TAG],
+    sum: Digest,
 }
 
 impl Pull {
@@ -65,27 +69,35 @@ impl Pull {
                 count => Ok((*read += count as u64, count).1),
             };
         let rest = &mut to[self.filled..];
-        let most = rest.len().min(if opener.is_some() { PART } else { STEP });
         if gap > 0 {
-            return receive(&mut rest[..most.min(gap)], &mut []);
+            let most = rest.len().min(STEP).min(gap);
+            return receive(&mut rest[..most], &mut []);
         }
-        let Some((opener, counter)) = opener else {
-            return receive(&mut rest[..most], &mut []).inspect(|count| self.filled += count);
-        };
-        let body = &mut rest[..most];
-        let count = receive(
-            &mut body[self.in_chunk.min(most)..],
-            &mut self.tag[self.in_chunk.saturating_sub(most)..],
-        )?;
+        let (len, tag_len) = if opener.is_some() { (rest.len().min(PART), TAG) } else { (rest.len(), SUM) };
+        let (start, end) = (self.in_chunk.min(len), len.min(self.in_chunk + STEP));
+        let tag = &mut self.tag[self.in_chunk - start..if end == len { tag_len } else { 0 }];
+        let count = receive(&mut rest[start..end], tag)?;
         self.in_chunk += count;
-        if self.in_chunk == most + TAG {
-            // SAFETY: the kernel has written all of the body.
-            let body = unsafe { &mut *(body as *mut [MaybeUninit<u8>] as *mut [u8]) };
-            if !opener.open_apart(*counter, &[], body, self.tag) {
-                open.sockets.count(|stats| stats.tcp_forged += 1);
+        // SAFETY: the kernel has written this much of the chunk.
+        let body = unsafe { &mut *(&raw mut rest[..self.in_chunk.min(len)] as *mut [u8]) };
+        if opener.is_none() {
+            self.sum.update(&body[start..]);
+        }
+        if self.in_chunk == len + tag_len {
+            let is_intact = match opener {
+                Some((opener, counter)) => {
+                    opener.open_apart(replace(counter, *counter + 1), &[], body, self.tag)
+                }
+                None => self.tag[..SUM] == self.sum.finalize().to_le_bytes()[..SUM],
+            };
+            if !is_intact {
+                open.sockets.count(|stats| match opener {
+                    Some(_) => stats.tcp_forged += 1,
+                    None => stats.tcp_bad_checksum += 1,
+                });
                 return Err(io::ErrorKind::InvalidData.into());
             }
-            (*counter, self.filled, self.in_chunk) = (*counter + 1, self.filled + most, 0);
+            (self.filled, self.in_chunk) = (self.filled + len, 0);
         }
         Ok(count)
     }

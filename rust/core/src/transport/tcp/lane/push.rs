@@ -4,7 +4,9 @@ use std::io::{self, IoSlice};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use super::{Lane, Open, STEP};
+use crc_fast::Digest;
+
+use super::{Lane, Open, STEP, SUM, new_sum};
 use crate::Result;
 use crate::buffer::SendBuffer;
 use crate::record::{LEAST_OFFER, MOST_OFFER, Offer, PART, Sending, Writer};
@@ -43,9 +45,10 @@ struct Push {
     /// What has yet to be taken from the message.
     rest: Sending,
     left: usize,
-    /// A sealed chunk, and how much of it the kernel has taken.
+    /// A sealed chunk, or in clear the checksum that follows the offer, and how much of it the kernel has taken.
     chunk: Vec<u8>,
     chunk_sent: usize,
+    sum: Digest,
     began_at: u64,
     resends_before: u32,
 }
@@ -58,28 +61,31 @@ impl Push {
     /// One system call. Returns the bytes that the kernel took.
     fn write(&mut self, open: &Open, buffer: &dyn SendBuffer) -> io::Result<usize> {
         let Outflow { written, sealer } = &mut *lock(&open.outflow);
-        let count = if let Some(sealer) = sealer {
-            if self.chunk_sent == self.chunk.len() {
-                let len = self.left.min(PART);
-                self.chunk.clear();
-                self.chunk.try_reserve_exact(PART + TAG)?;
-                self.rest.pieces(buffer, len).for_each(|piece| self.chunk.extend_from_slice(piece));
-                self.chunk.extend_from_slice(&[0; TAG]);
-                sealer.seal(&mut self.chunk, 0);
-                self.rest.skip(buffer, len);
-                (self.left, self.chunk_sent) = (self.left - len, 0);
-            }
-            open.socket
-                .send(&[IoSlice::new(&self.chunk[self.chunk_sent..])])
-                .inspect(|n| self.chunk_sent += n)?
-        } else {
+        if let Some(sealer) = sealer.as_mut().filter(|_| self.chunk_sent == self.chunk.len()) {
+            let len = self.left.min(PART);
+            self.chunk.clear();
+            self.chunk.try_reserve_exact(PART + TAG)?;
+            self.rest.pieces(buffer, len).for_each(|piece| self.chunk.extend_from_slice(piece));
+            self.chunk.extend_from_slice(&[0; TAG]);
+            sealer.seal(&mut self.chunk, 0);
+            self.rest.skip(buffer, len);
+            (self.left, self.chunk_sent) = (self.left - len, 0);
+        }
+        let count = if self.chunk.is_empty() {
             let mut pieces = [IoSlice::new(&[]); MAX_PIECES];
             let places = pieces.iter_mut().zip(self.rest.pieces(buffer, self.left.min(STEP)));
             let used = places.map(|(place, piece)| *place = IoSlice::new(piece)).count();
             let count = open.socket.send(&pieces[..used])?;
+            self.rest.pieces(buffer, count).for_each(|piece| self.sum.update(piece));
             self.rest.skip(buffer, count);
             self.left -= count;
+            if self.left == 0 {
+                self.chunk.extend_from_slice(&self.sum.finalize().to_le_bytes()[..SUM]);
+            }
             count
+        } else {
+            let unsent = IoSlice::new(&self.chunk[self.chunk_sent..]);
+            open.socket.send(&[unsent]).inspect(|count| self.chunk_sent += count)?
         };
         *written += count as u64;
         Ok(count)
@@ -147,6 +153,7 @@ impl Pusher {
             left: len,
             chunk: Vec::new(),
             chunk_sent: 0,
+            sum: new_sum(),
             began_at: now(),
             resends_before: open.socket.health().map_or(0, |health| health.resends),
         }));
@@ -198,11 +205,11 @@ impl Pusher {
         }
     }
 
-    /// Forgets the offer of a message that is withdrawn. If some of its bytes are missing, the socket is closed, or a
-    /// reader that has yet to hear of that would take the next offer's for them.
+    /// Forgets the offer of a message that is withdrawn, perhaps because the socket stands still. If some of its bytes are
+    /// missing, the socket is closed, or a reader that has yet to hear of that would take the next offer's for them.
     pub fn revoke(&mut self) {
-        self.lane.set_blocked(Interest::Room, false);
-        let unfinished = self.push.take().filter(|push| !push.is_written());
+        let unfinished = self.push.as_ref().filter(|push| !push.is_written());
         unfinished.and_then(|push| push.open.upgrade()).inspect(|open| self.lane.shut(open));
+        self.settle(0);
     }
 }
