@@ -40,7 +40,7 @@ test-encrypted: build $(VENV)/.test
 	$(BIN)/pytest $(ON_LANES) --encrypt
 
 test-torch: build $(VENV)/.test $(VENV)/.torch
-	$(BIN)/pytest tests/torch
+	$(BIN)/pytest tests/torch benches/test_objects.py
 
 test-rdma: build $(VENV)/.test
 	$(BIN)/pytest tests/rdma
@@ -50,7 +50,7 @@ test-release: build releases $(VENV)/.test
 
 test-others:
 	$(MAKE) --jobs=1 --assume-old=build test-release loom
-	$(BIN)/pytest benches --benchmark-disable --quiet
+	$(BIN)/pytest benches --benchmark-disable --quiet --ignore benches/test_objects.py
 
 releases: $(VENV)/.base
 	$(BIN)/python -m tests.release.builds

@@ -1,4 +1,4 @@
-"""Runs burstwire and one rival in turn, round after round, and compares their medians."""
+"""Runs burstwire and its rivals in turn, round after round, and compares their medians."""
 
 import argparse
 import contextlib
@@ -29,26 +29,26 @@ class Row(NamedTuple):
 
 
 class Duel:
-    def __init__(self, description, rival):
+    def __init__(self, description, *rivals):
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("--rounds", type=int, default=5, help="fresh processes for each (default: 5)")
         parser.add_argument("--seconds", type=float, default=0.5, help="of one measurement (default: 0.5)")
         parser.add_argument("--only", default="", metavar="TEXT", help="the settings with this in their name")
         parser.add_argument("--json", action="store_true", help="print the samples instead of a table")
         self.options = parser.parse_args()
-        self._rival, self._results, self._busy = rival, [], []
+        self._rivals, self._results, self._busy = rivals, [], []
         if links.no_namespaces():
             netns.restart_in_user_namespace()
 
-    def run(self, setting, link, measure, targets):
+    def run(self, setting, link, measure, targets, rivals=None):
         """`measure(library, places)` gives a value for each row. `targets` has each row's ratio, or None.
 
-        Returns each row's two medians, ours first.
+        Returns each row's medians, ours first. The ratio is to the best of the rivals.
         """
         medians = {}
         if self.options.only not in setting:
             return medians
-        samples = {OURS: [], self._rival: []}
+        samples = {library: [] for library in (OURS, *(rivals or self._rivals))}
         with LINKS[link]() as places:
             for number in range(self.options.rounds):
                 self._busy.append(machine.busy_cores())
@@ -56,8 +56,8 @@ class Duel:
                     samples[library].append(measure(library, places))
         for row, target in targets.items():
             values = {library: [sample[row] for sample in runs] for library, runs in samples.items()}
-            ours, theirs = medians[row] = [*map(statistics.median, values.values())]
-            ratio = theirs / ours if row.lower_is_better else ours / theirs
+            ours, *theirs = medians[row] = [*map(statistics.median, values.values())]
+            ratio = min(theirs) / ours if row.lower_is_better else ours / max(theirs)
             self._results.append(
                 {"row": f"{setting}, {row.name}", "unit": row.unit, "samples": values}
                 | {"ratio": ratio, "target": target}
@@ -70,16 +70,16 @@ class Duel:
             return print(
                 json.dumps({"rows": self._results, "busy_cores": busy, "machine": machine.describe()})
             )
-        table = Table("row", "unit", OURS, self._rival, "ratio", "target", box=style)
+        table = Table("row", "unit", OURS, *self._rivals, "ratio", "target", box=style)
         for result in self._results:
             ratio, target = result["ratio"], result["target"]
             figures = [
-                f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
-                for values in result["samples"].values()
+                f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})" if values else ""
+                for values in map(result["samples"].get, (OURS, *self._rivals))
             ]
             verdict = f"{target:g}x: {'met' if ratio >= target else 'MISSED'}" if target else ""
             table.add_row(result["row"], result["unit"], *figures, f"{ratio:.2f}x", verdict)
-        console = Console(highlight=False, width=130)
+        console = Console(highlight=False, width=150)
         console.print(table)
         console.print(f"Medians and ranges of {self.options.rounds} rounds. A ratio above 1 favours {OURS}.")
         if busy >= 0.5:

@@ -16,7 +16,7 @@ from tests.support import netns
 
 ROOT = Path(__file__).resolve().parents[2]
 
-_MPI_OPTIONS = "-n 2 --allow-run-as-root --oversubscribe --bind-to core:overload-allowed"
+_MPI_OPTIONS = "--allow-run-as-root --oversubscribe --bind-to core:overload-allowed"
 _MPI_OPTIONS += " --mca pml ob1 --mca btl self,sm"
 
 
@@ -42,6 +42,45 @@ def _mpirun():
     )
 
 
+def _launcher(size):
+    return [_mpirun(), "-n", size, *_MPI_OPTIONS.split()]
+
+
+def _start(stack, argv, environment):
+    process = subprocess.Popen(
+        argv, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
+    )
+    stack.enter_context(process)
+    stack.callback(process.terminate)
+    return process
+
+
+def _result(processes, patience, name):
+    """The last line of the first process, once all have ended well."""
+    try:
+        output = processes[0].communicate(timeout=patience)[0]
+        if not any(process.wait(patience) for process in processes):
+            return json.loads(output.splitlines()[-1])
+    except subprocess.TimeoutExpired:
+        raise Failed(f"{name} had not finished after {patience:.0f} s") from None
+    raise Failed(f"{name} failed")
+
+
+def ranks(module, library, places, *arguments, env):
+    """Calls a module's `work(library, rank, *arguments)` in a process at each place. Rank 0 reports."""
+
+    def start(place, rank, launcher=()):
+        task = json.dumps([module, library, rank, arguments])
+        return _start(
+            stack, place.command(*launcher, sys.executable, "-m", "benches.rank", task), os.environ | env
+        )
+
+    with contextlib.ExitStack() as stack:
+        if library == MPI:
+            return _result([start(places[0], None, _launcher(len(places)))], 600, library)
+        return _result([start(place, rank) for rank, place in enumerate(places)], 600, library)
+
+
 def run(library, link, places, jobs, seconds, connections, env=None):
     """The result of each of `jobs`, from two fresh processes that have `env` added to their environment."""
     environment = os.environ | {"BURSTWIRE_SECRET": secrets.token_hex(), "BURSTWIRE_ENCRYPT": "0"}
@@ -53,25 +92,14 @@ def run(library, link, places, jobs, seconds, connections, env=None):
         task |= {"jobs": jobs, "seconds": seconds, "connections": connections}
         task |= {"same_host": LINKS[link].same_host, "one_core": LINKS[link].one_core}
         argv = place.command(*launcher, sys.executable, "-m", "benches.compare.worker", json.dumps(task))
-        process = subprocess.Popen(
-            argv, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
-        )
-        stack.enter_context(process)
-        stack.callback(process.terminate)
-        return process
+        return _start(stack, argv, environment)
 
     with contextlib.ExitStack() as stack:
         if library == MPI:
-            processes = [worker(places[0], launcher=[_mpirun(), *_MPI_OPTIONS.split()])]
+            processes = [worker(places[0], launcher=_launcher(2))]
         else:
             follower = worker(places[1])
             if not (address := follower.stdout.readline().strip()):
                 raise Failed(f"{library} could not listen on the {link} link")
             processes = [worker(places[0], address), follower]
-        try:
-            output = processes[0].communicate(timeout=patience)[0]
-            if not any(process.wait(patience) for process in processes):
-                return json.loads(output.splitlines()[-1])
-        except subprocess.TimeoutExpired:
-            raise Failed(f"{library} had not finished on the {link} link after {patience:.0f} s") from None
-        raise Failed(f"{library} failed on the {link} link")
+        return _result(processes, patience, f"{library} on the {link} link")

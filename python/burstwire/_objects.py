@@ -60,7 +60,7 @@ class _Pickler(pickle.Pickler):
 
 
 def dump(obj: object) -> tuple[list[object], list[object]]:
-    """The pieces of the pickle, and its buffers."""
+    """The pieces of the pickle, and its buffers, which may be DLPack capsules."""
     pieces: list[object] = []
     output = _Output(pieces)
     pickler = _Pickler(output, 5, buffer_callback=output.take_buffer)
@@ -106,12 +106,16 @@ def _reduce_tensor(tensor: Any, output: _Output) -> _Reduced | None:
         plain = tensor.detach().as_subclass(torch.Tensor).requires_grad_(tensor.requires_grad)
         *rebuild, (_, _, _, state) = tensor.__reduce_ex__(5)
         return rebuild[0], (operator.getitem, kind, ((plain,), 0), state)
-    dense = same = tensor.detach().resolve_conj().resolve_neg()
+    dense = same = tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
     if not same.is_contiguous():
         dense = same.permute(_outermost_first(same.stride()))
         if not dense.is_contiguous():
             dense = same = same.contiguous()
-    memory = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    try:
+        memory = torch.utils.dlpack.to_dlpack(dense)
+    except BufferError:
+        # DLPack has no name for this dtype.
+        memory = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
     layout = tensor.dtype, tuple(same.shape), same.stride()
     return rebuild_tensor, (output.place(memory), *layout, tensor.requires_grad)
 

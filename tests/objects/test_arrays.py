@@ -93,6 +93,35 @@ def test_arrays_that_numpy_pickles_itself(pair, array):
     assert (type(received), received.dtype, received.tolist()) == (type(array), array.dtype, array.tolist())
 
 
+PLAIN = (
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.binary()
+    | st.text(st.characters(exclude_categories=()))
+)
+
+
+@settings(deadline=None, max_examples=1000)
+@given(
+    st.recursive(
+        PLAIN
+        | st.sampled_from([255, 256, -1, 2**31 - 1, 2**31, -(2**31), -(2**63), 2**63, "x" * 256, bytes(256)]),
+        lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(PLAIN, inner),
+        max_leaves=8,
+    )
+)
+def test_small_objects_of_built_in_types_arrive_as_pickle_would_have_them(pair, obj):
+    assert repr(cross(pair, obj)) == repr(obj)
+
+
+def test_a_small_container_that_occurs_twice_arrives_as_one(pair):
+    for shared in ([], {"a": 1}, ([],)):
+        one, (other,) = cross(pair, [shared, (shared,)])
+        assert one is other
+
+
 def test_a_dense_layout_is_kept(pair):
     for array in (np.ones((3, 4), order="F"), np.arange(24).reshape(2, 3, 4).transpose(1, 2, 0)):
         assert cross(pair, array).strides == array.strides

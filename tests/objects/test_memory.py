@@ -3,7 +3,6 @@
 import os
 import resource
 import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,13 +29,6 @@ def ends(spawn):
     return connect
 
 
-def peak_growth(action):
-    Path("/proc/self/clear_refs").write_text("5")
-    before = usage.resident()
-    action()
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 - before
-
-
 def send_batches(conn, count, size):
     for number in range(count):
         conn.send_object(
@@ -52,7 +44,7 @@ def test_a_large_array_is_not_copied_at_either_end(ends, transport, reader):
 
     def send(conn):
         array = np.ones((2, size // 2), "u1", order="F")
-        return peak_growth(lambda: conn.send_object({"array": array}))
+        return usage.peak_growth(lambda: conn.send_object({"array": array}))
 
     def receive(conn):
         if reader == "late":
@@ -63,7 +55,7 @@ def test_a_large_array_is_not_copied_at_either_end(ends, transport, reader):
                 selector.select()
             assert conn.recv_object()["array"].nbytes == size
 
-    receiving = receiver.start(lambda: peak_growth(lambda: receive(far)))
+    receiving = receiver.start(lambda: usage.peak_growth(lambda: receive(far)))
     assert sender.run(send, near) < 0.1 * size
     assert receiving.result() < 1.1 * size
 
@@ -139,4 +131,4 @@ def test_a_table_that_lies_commits_no_memory(ends, lens):
             conn.recv_frames()
 
     near.send(struct.pack(f"<4sI{len(lens)}Q", b"\x89bwF", len(lens), *lens).ljust(128, b"\0"))
-    assert receiver.run(lambda: peak_growth(lambda: refuse(far))) < 16 * MiB
+    assert receiver.run(lambda: usage.peak_growth(lambda: refuse(far))) < 16 * MiB

@@ -14,6 +14,14 @@ def resident():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def peak_growth(action):
+    """How far resident memory rises while `action` runs."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident()
+    action()
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 - before
+
+
 def cpu_share(function, *args):
     """The share of one core that all threads together use while `function` runs."""
     cpu, wall = time.process_time(), time.monotonic()

@@ -66,6 +66,13 @@ def test_a_model_with_tied_weights_trains_on_after_the_crossing(pair):
     torch.testing.assert_close(received.state_dict(), model.state_dict())
 
 
+def test_a_dtype_that_dlpack_cannot_name(pair):
+    raw = torch.arange(8, dtype=torch.uint8)
+    received = cross(pair, raw.view(torch.bits16))
+    assert received.dtype == torch.bits16
+    assert torch.equal(received.view(torch.uint8), raw)
+
+
 def test_channels_last_is_kept(pair):
     images = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
     assert cross(pair, images).is_contiguous(memory_format=torch.channels_last)

@@ -7,6 +7,7 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 
 use burstwire_core::Target;
 use burstwire_core::buffer::{ReceiveBuffer, SendBuffer};
+use burstwire_core::sys::copy::copy;
 use burstwire_core::sys::memory::prefer_huge_pages;
 use pyo3::exceptions::{PyBufferError, PyMemoryError, PyTypeError, PyValueError};
 use pyo3::ffi;
@@ -368,6 +369,13 @@ impl<'py> Blank<'py> {
     fn new(py: Python<'py>, len: usize) -> PyResult<Self> {
         Self::try_new(py, len)
             .ok_or_else(|| exception::<PyMemoryError>(py, &format!("no memory for a message of {len} bytes")))
+    }
+
+    #[inline]
+    pub fn copy_of(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+        let mut blank = Self::new(py, bytes.len())?;
+        copy(bytes, blank.space());
+        Ok(blank.filled())
     }
 
     #[inline]

@@ -58,10 +58,14 @@ impl Tensor {
     pub fn of<'py>(object: &Bound<'py, PyAny>, is_written: bool) -> PyResult<Bound<'py, Self>> {
         static EXPORT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = object.py();
-        let refuse = |why: &str| Err(exception::<PyTypeError>(py, why));
         let export =
             EXPORT.get_or_try_init(py, || imported(py, "burstwire._dlpack", "export").map(Bound::unbind))?;
-        let capsule = call_with_two(export.bind(py), object, PyBool::new(py, is_written).as_any())?;
+        Self::from_capsule(call_with_two(export.bind(py), object, PyBool::new(py, is_written).as_any())?)
+    }
+
+    pub fn from_capsule(capsule: Bound<'_, PyAny>) -> PyResult<Bound<'_, Self>> {
+        let py = capsule.py();
+        let refuse = |why: &str| Err(exception::<PyTypeError>(py, why));
         // SAFETY: the thread is attached. A capsule of either name holds that structure for as long as it lives, and
         // the version comes first in all versions.
         let (description, flags) = unsafe {

@@ -12,10 +12,13 @@ use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
 use crate::blocking::give_way;
-use crate::buffers::{Message, Parts};
+use crate::buffers::{Blank, Message, Parts};
 use crate::objects::{exception, list};
 use crate::parts::BATCH;
 use crate::pickling;
+
+/// A pickle this short is copied to a `bytes`, which costs less than to share its memory.
+const MOST_COPIED: usize = 4096;
 
 /// A message of frames that has yet to be sent. Its first frame may lie in several pieces.
 pub struct Packed<'py> {
@@ -25,7 +28,11 @@ pub struct Packed<'py> {
 }
 
 /// Adds the buffers that an iterable gives, which may be endless.
-pub fn collect<'py>(pieces: &mut Vec<Message<'py>>, bufs: &Bound<'py, PyAny>) -> PyResult<()> {
+pub fn collect<'py>(
+    pieces: &mut Vec<Message<'py>>,
+    bufs: &Bound<'py, PyAny>,
+    export: impl Fn(&Bound<'py, PyAny>) -> PyResult<Message<'py>>,
+) -> PyResult<()> {
     let py = bufs.py();
     for (index, buf) in bufs.try_iter()?.enumerate() {
         if index == MOST_FRAMES {
@@ -38,7 +45,7 @@ pub fn collect<'py>(pieces: &mut Vec<Message<'py>>, bufs: &Bound<'py, PyAny>) ->
             give_way(py)?;
         }
         pieces.try_reserve(1).map_err(|_| Parts::no_memory(py))?;
-        pieces.push(Message::new(&buf?)?);
+        pieces.push(export(&buf?)?);
     }
     Ok(())
 }
@@ -46,7 +53,7 @@ pub fn collect<'py>(pieces: &mut Vec<Message<'py>>, bufs: &Bound<'py, PyAny>) ->
 impl<'py> Packed<'py> {
     pub fn frames(bufs: &Bound<'py, PyAny>) -> PyResult<Self> {
         let mut pieces = Vec::new();
-        collect(&mut pieces, bufs)?;
+        collect(&mut pieces, bufs, Message::new)?;
         Self::new(bufs.py(), Content::Frames, pieces.len().min(1), pieces)
     }
 
@@ -125,9 +132,10 @@ impl Frame {
     }
 }
 
-/// Makes the class now, since PyO3 panics if it has no memory for that at first use.
+/// Makes the classes now, since PyO3 panics if it has no memory for that at first use.
 pub fn prepare(py: Python<'_>) {
     py.get_type::<Frame>();
+    py.get_type::<crate::dlpack::Tensor>();
 }
 
 /// A short message that is ready and has this content.
@@ -139,6 +147,11 @@ pub fn try_receive(core: &core::Connection, content: Content, patient: bool) -> 
 
 /// The list of frames, or the object.
 pub fn unpack(py: Python<'_>, content: Content, message: Aligned) -> PyResult<Bound<'_, PyAny>> {
+    if content == Content::Object
+        && let Some(pickle) = frames::only(&message).filter(|pickle| pickle.len() <= MOST_COPIED)
+    {
+        return pickling::load(&Blank::copy_of(py, pickle)?, None);
+    }
     let mut shares = frames::split(message).map_err(|_| Parts::no_memory(py))?.peekable();
     let view = |share: Share| {
         PyMemoryView::from(Bound::new(py, Frame(share.for_keeping()))?.as_any()).map(Bound::into_any)

@@ -25,6 +25,7 @@ mod ring;
 mod selector;
 mod shortcuts;
 mod sim;
+mod small_pickle;
 mod stepper;
 mod transfer;
 mod verbs_info;

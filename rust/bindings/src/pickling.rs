@@ -1,21 +1,17 @@
-//! The way to `burstwire._objects`, and a shortcut past its pickler for small objects of built-in types.
+//! The way to `burstwire._objects`.
 
-use burstwire_core::PART;
 use burstwire_core::frames::Content;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyCapsule, PyList};
 
-use crate::buffers::Message;
+use crate::buffers::{Blank, Message};
+use crate::dlpack::Tensor;
 use crate::frames::{Packed, collect};
-use crate::objects::{call, call_with_two, imported, int};
-
-/// The most objects that are looked at for the shortcut.
-const MOST_PLAIN: usize = 128;
+use crate::objects::{call, call_with_two, imported};
+use crate::small_pickle::SmallPickle;
 
 struct Functions {
-    dumps: Py<PyAny>,
-    protocol: Py<PyAny>,
     loads: Py<PyAny>,
     dump_with_buffers: Py<PyAny>,
     load_with_buffers: Py<PyAny>,
@@ -27,8 +23,6 @@ pub fn prepare(py: Python<'_>) -> PyResult<()> {
     let find = |module, name| imported(py, module, name).map(Bound::unbind);
     let find_all = || {
         Ok(Functions {
-            dumps: find("pickle", "dumps")?,
-            protocol: int(py, 5)?.unbind(),
             loads: find("pickle", "loads")?,
             dump_with_buffers: find("burstwire._objects", "dump")?,
             load_with_buffers: find("burstwire._objects", "load")?,
@@ -41,37 +35,19 @@ fn functions(py: Python<'_>) -> &Functions {
     FUNCTIONS.get(py).expect("the module has been prepared")
 }
 
-/// Whether it is certain to hold no array and no long `bytes`. It runs no Python code.
-fn is_plain(object: &Bound<'_, PyAny>, left: &mut usize) -> bool {
-    let Some(rest) = left.checked_sub(1) else { return false };
-    *left = rest;
-    if let Ok(dict) = object.cast_exact::<PyDict>() {
-        dict.iter().all(|(key, value)| is_plain(&key, left) && is_plain(&value, left))
-    } else if let Ok(list) = object.cast_exact::<PyList>() {
-        list.iter().all(|item| is_plain(&item, left))
-    } else if let Ok(tuple) = object.cast_exact::<PyTuple>() {
-        tuple.iter().all(|item| is_plain(&item, left))
-    } else {
-        object.is_exact_instance_of::<PyString>()
-            || object.is_exact_instance_of::<PyInt>()
-            || object.is_exact_instance_of::<PyFloat>()
-            || object.is_exact_instance_of::<PyBool>()
-            || object.is_none()
-            || object.cast_exact::<PyBytes>().is_ok_and(|bytes| bytes.as_bytes().len() < PART)
-    }
-}
-
 pub fn dump<'py>(object: &Bound<'py, PyAny>) -> PyResult<Packed<'py>> {
     let (py, functions) = (object.py(), functions(object.py()));
-    if is_plain(object, &mut { MOST_PLAIN }) {
-        let pickle = call_with_two(functions.dumps.bind(py), object, functions.protocol.bind(py))?;
-        return Packed::new(py, Content::Object, 1, vec![Message::new(&pickle)?]);
+    if let Some(pickle) = SmallPickle::new().write(object) {
+        return Packed::new(py, Content::Object, 1, vec![Message::new(&Blank::copy_of(py, pickle)?)?]);
     }
     let (pickle, buffers) = call(functions.dump_with_buffers.bind(py), object)?.extract()?;
     let mut pieces = Vec::new();
-    collect(&mut pieces, &pickle)?;
+    collect(&mut pieces, &pickle, Message::new)?;
     let first_pieces = pieces.len();
-    collect(&mut pieces, &buffers)?;
+    collect(&mut pieces, &buffers, |buffer| match buffer.is_exact_instance_of::<PyCapsule>() {
+        true => Message::new(Tensor::from_capsule(buffer.clone())?.as_any()),
+        false => Message::new(buffer),
+    })?;
     Packed::new(py, Content::Object, first_pieces, pieces)
 }
 

@@ -77,6 +77,12 @@ pub fn check(message: &[u8], wanted: Content) -> Result<()> {
     }))
 }
 
+/// The frame of a message that has passed `check`, if it has only one.
+#[inline]
+pub fn only(message: &[u8]) -> Option<&[u8]> {
+    message.get(ALIGNMENT..).filter(|_| lens(message).is_some_and(|lens| lens.len() == 1))
+}
+
 /// The frames of a message that has passed `check`.
 pub fn split(message: Aligned) -> Result<impl Iterator<Item = Share>> {
     let (lens, mut copy) = (lens(&message).unwrap_or_default(), Vec::new());

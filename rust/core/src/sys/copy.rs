@@ -82,26 +82,42 @@ mod amd {
 /// # Safety
 /// As for `copy_nonoverlapping`.
 pub unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx") {
+        // SAFETY: the caller's word, and the processor has the instructions.
+        return unsafe { stream(from, to, len) };
+    }
+    // SAFETY: the caller's word.
+    unsafe { copy_nonoverlapping(from, to, len) }
+}
+
+/// On Zen 2, stores of 16 bytes reach half the speed of these, and without the prefetch a fifth is lost.
+///
+/// # Safety
+/// As for `copy_nonoverlapping`.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+    const ROUND: usize = 128;
+    const AHEAD: usize = 1024;
+    let head = to.align_offset(64).min(len);
+    let end = head + (len - head) / ROUND * ROUND;
     // SAFETY: every access lies within `len`, and the streaming stores are aligned. The fence orders them
     // before any later store, as Rust's memory model requires.
-    #[cfg(target_arch = "x86_64")]
     unsafe {
-        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-        let head = to.align_offset(64).min(len);
-        let end = head + (len - head) / 64 * 64;
         copy_nonoverlapping(from, to, head);
-        for line in (head..end).step_by(64) {
-            let (from, to) = (from.add(line).cast::<__m128i>(), to.add(line).cast::<__m128i>());
-            let parts = [0, 1, 2, 3].map(|part| _mm_loadu_si128(from.add(part)));
-            (0..4).for_each(|part| _mm_stream_si128(to.add(part), parts[part]));
+        for at in (head..end).step_by(ROUND) {
+            // What lies beyond `len` may be a ring's lines that its writer is busy with.
+            if at + AHEAD < end {
+                prefetch(from.add(at + AHEAD));
+                prefetch(from.add(at + AHEAD + 64));
+            }
+            let parts = [0, 1, 2, 3].map(|part| _mm256_loadu_si256(from.add(at + 32 * part).cast()));
+            (0..4).for_each(|part| _mm256_stream_si256(to.add(at + 32 * part).cast(), parts[part]));
         }
         copy_nonoverlapping(from.add(end), to.add(end), len - end);
         _mm_sfence();
-    }
-    // SAFETY: the caller's word.
-    #[cfg(not(target_arch = "x86_64"))]
-    unsafe {
-        copy_nonoverlapping(from, to, len)
     }
 }
 

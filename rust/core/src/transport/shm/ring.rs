@@ -17,7 +17,7 @@ use crate::wake::wait::Interest;
 use crate::{Error, Result};
 
 /// A message this long will not stay in the cache, so fetching its destination first would be wasted.
-const VAST: u64 = 16 << 20;
+const VAST: u64 = 8 << 20;
 /// Once this much has been written, pages are committed ahead, in steps that double up to the second figure.
 const FIRST_STEP: u64 = 16 << 10;
 const LARGEST_STEP: u64 = 256 << 10;

@@ -37,7 +37,7 @@ impl Strategy {
 
     /// Bypassing must win clearly, because the reader then has to fetch from memory.
     fn bypasses(&self) -> bool {
-        self.costs[1] > 0 && 2 * self.costs[1] < self.costs[0]
+        self.costs[1] > 0 && 4 * self.costs[1] < 3 * self.costs[0]
     }
 
     fn record(&mut self, bypass: bool, cost: u64) {
