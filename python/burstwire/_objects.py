@@ -1,10 +1,14 @@
 """Pickling with arrays and tensors beside the pickle. Neither NumPy nor torch is imported to send."""
 
+import copyreg
+import functools
 import operator
 import pickle
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from burstwire._dlpack import capsule_of
 
 _Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -92,32 +96,41 @@ def _reduce_array(array: Any, output: _Output) -> _Reduced | None:
 
 
 def _reduce_tensor(tensor: Any, output: _Output) -> _Reduced | None:
-    """As `_reduce_array`. torch reduces parameters and sparse tensors to plain ones, which then come here."""
+    """As `_reduce_array`. torch reduces a parameter to a plain tensor, which then comes here."""
     torch, kind = sys.modules["torch"], type(tensor)
-    if kind is not torch.Tensor and any(
+    has_hook = kind is not torch.Tensor and any(
         getattr(kind, name) != getattr(torch.Tensor, name) for name in _HOOKS
-    ):
+    )
+    if has_hook or kind in copyreg.dispatch_table or output.is_full():
         return None
-    is_plain = tensor.is_cpu and tensor.layout is torch.strided
-    if not is_plain or tensor.is_quantized or tensor.is_nested or output.is_full():
+    if not tensor.is_cpu or tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn:
         return None
+    is_strided = tensor.layout is torch.strided
     if kind is not torch.Tensor or vars(tensor):
+        if not is_strided or tensor.is_inference():
+            return None
         # torch's own form for these, which would otherwise take the whole storage.
         plain = tensor.detach().as_subclass(torch.Tensor).requires_grad_(tensor.requires_grad)
-        *rebuild, (_, _, _, state) = tensor.__reduce_ex__(5)
-        return rebuild[0], (operator.getitem, kind, ((plain,), 0), state)
+        rebuild, (*_, state) = tensor.__reduce_ex__(5)
+        return rebuild, (operator.getitem, kind, ((plain,), 0), state)
+    if not is_strided:
+        return _reduce_sparse(torch, tensor)
     dense = same = tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
     if not same.is_contiguous():
         dense = same.permute(_outermost_first(same.stride()))
         if not dense.is_contiguous():
             dense = same = same.contiguous()
-    try:
-        memory = torch.utils.dlpack.to_dlpack(dense)
-    except BufferError:
-        # DLPack has no name for this dtype.
-        memory = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
     layout = tensor.dtype, tuple(same.shape), same.stride()
-    return rebuild_tensor, (output.place(memory), *layout, tensor.requires_grad)
+    return rebuild_tensor, (output.place(capsule_of(torch, dense)), *layout, tensor.requires_grad)
+
+
+def _reduce_sparse(torch: Any, tensor: Any) -> _Reduced:
+    """torch's own form keeps each tensor that arrives in a list, until the next `torch.load`."""
+    options = {"requires_grad": tensor.requires_grad, "check_invariants": False, "device": "cpu"}
+    _, (layout, parts) = tensor.detach().__reduce_ex__(5)
+    if layout is torch.sparse_coo:
+        return functools.partial(torch.sparse_coo_tensor, is_coalesced=parts[3], **options), parts[:3]
+    return functools.partial(torch.sparse_compressed_tensor, layout=layout, **options), parts
 
 
 def rebuild_tensor(

@@ -124,6 +124,9 @@ def test_a_program_that_leaves_its_cluster_open_ends_quietly(isolated):
         cluster = LocalCluster(protocol="burstwire", n_workers=1, processes=False, dashboard_address=None)
         client = Client(cluster)
         print(client.submit(sum, [1, 2]).result())
+        # Dask warns if a worker goes while the scheduler has yet to hear that its result was dropped.
+        while client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)):
+            pass
     """
     done = subprocess.run(isolated.command(sys.executable, "-c", program), capture_output=True, timeout=110)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"3\n", b"")

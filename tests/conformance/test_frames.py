@@ -156,7 +156,7 @@ def test_a_message_of_another_kind_is_named_and_stays(world, pair, size):
 
     def refuse(call, cure):
         for _ in range(2):
-            with pytest.raises(ValueError, match=f"It stays for {cure}$") as caught:
+            with pytest.raises(ValueError, match=rf"It stays for {cure}\b") as caught:
                 call()
             assert isinstance(caught.value, bw.Error)
 

@@ -130,6 +130,26 @@ conn.isend(bytes(4_000_000))
     assert outcome(tmp_path, source) == DELIVERED
 
 
+def test_a_daemon_thread_that_is_pickling_at_the_exit_ends_quietly(tmp_path):
+    source = """
+class Slow:
+    def __reduce__(self):
+        inside.set()
+        while True:
+            time.sleep(0.0001)
+
+class Lingering:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.05)
+
+report()
+inside, sys.lingering = threading.Event(), Lingering()
+threading.Thread(target=conn.send_object, args=[Slow()], daemon=True).start()
+inside.wait()
+"""
+    assert outcome(tmp_path, source) == DELIVERED
+
+
 CRASH = "def work():\n    conn = dial(); conn.isend(bytes(4_000_000)); raise {}\n"
 
 

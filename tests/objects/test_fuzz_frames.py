@@ -63,3 +63,9 @@ def test_a_message_is_split_as_documented_or_stays(pair):
 def test_an_endless_iterable_of_frames_is_refused(pair):
     with pytest.raises(ValueError, match="at most 1048576 frames"):
         pair[0].send_frames(iter(bytes, None))
+
+
+@pytest.mark.parametrize("frames", [b"abc", {"a": b"b"}, memoryview(b"ab").cast("B", (2, 1))])
+def test_one_buffer_or_a_dict_is_not_a_list_of_frames(pair, frames):
+    with pytest.raises(TypeError, match="a list of buffers"):
+        pair[0].send_frames(frames)

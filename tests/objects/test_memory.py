@@ -3,6 +3,7 @@
 import os
 import resource
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,6 +102,51 @@ def test_one_array_does_not_keep_the_memory_of_those_beside_it(ends):
         assert all((array == number).all() for number, array in enumerate(kept))
 
     sender.start(send_batches, near, 20, 4 * MiB + 1)
+    receiver.run(receive, far)
+
+
+@pytest.mark.parametrize(("count", "dropped", "kept"), [(2000, 100_000, 100), (1500, 4 * MiB, 20_000)])
+def test_a_replay_buffer_holds_little_more_than_it_keeps(ends, count, dropped, kept):
+    sender, near, receiver, far = ends()
+
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("\n")
+
+    def receive(conn):
+        before = usage.resident(), mappings()
+        buffer = [conn.recv_object()[1] for _ in range(count)]
+        wait_until(lambda: usage.resident() < before[0] + 2 * count * kept + 24 * MiB)
+        assert mappings() < before[1] + 2000
+        assert all(array.all() for array in buffer)
+
+    sender.start(
+        lambda: [near.send_object([np.ones(size, "u1") for size in (dropped, kept)]) for _ in range(count)]
+    )
+    receiver.run(receive, far)
+
+
+def test_an_array_does_not_keep_the_rest_of_larger_memory_that_was_reused_for_it(ends):
+    sender, near, receiver, far = ends()
+
+    def receive(conn):
+        before, kept = usage.resident(), [conn.recv_object().size and conn.recv_object() for _ in range(4)]
+        wait_until(lambda: usage.resident() < before + sum(array.size for array in kept) + 16 * MiB)
+
+    sender.start(lambda: [near.send_object(np.ones(size * MiB, "u1")) for size in (60, 44) * 4])
+    receiver.run(receive, far)
+
+
+def test_a_forked_child_does_not_keep_the_cache(ends):
+    sender, near, receiver, far = ends()
+
+    def receive(conn):
+        before = usage.resident()
+        conn.recv_object()
+        if (child := os.fork()) == 0:
+            os._exit(usage.resident() > before + 16 * MiB)
+        assert os.waitpid(child, 0)[1] == 0
+
+    sender.start(send_batches, near, 1, 16 * MiB)
     receiver.run(receive, far)
 
 

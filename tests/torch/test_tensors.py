@@ -1,7 +1,9 @@
 """Real tensors, as objects and as buffers."""
 
 import asyncio
+import copyreg
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.aio.support import local_pair
+from tests.support import local
 from tests.support.local import cross
 from tests.support.traffic import exchange
 
@@ -133,3 +136,50 @@ def test_asyncio_takes_tensors_too():
         assert torch.equal(received[0], tensor)
 
     asyncio.run(main())
+
+
+def test_a_sparse_tensor_that_is_dropped_is_freed(pair):
+    received = weakref.ref(cross(pair, torch.eye(5).to_sparse()))
+    assert received() is None
+
+
+@pytest.mark.parametrize("call", ["isend", "isend_object", "irecv_into"])
+def test_a_transfer_keeps_the_storage_of_a_tensor_that_is_given_another(call):
+    tensor, ones = torch.ones(10_000_000), torch.ones(10_000_000)
+    with local.pair(read_ahead=0) as (near, far):
+        transfer, alias = getattr(near, call)(tensor), weakref.ref(tensor.untyped_storage())
+        tensor.data = torch.zeros(1)
+        assert alias() is not None
+        if call == "irecv_into":
+            far.send(ones)
+        elif call == "isend":
+            assert far.recv() == ones.numpy().tobytes()
+        else:
+            assert torch.equal(far.recv_object(), ones)
+        transfer.wait()
+
+
+def test_a_view_of_a_freed_storage_is_refused(pair):
+    view = torch.ones(1000)[500:]
+    view.untyped_storage().resize_(0)
+    for call in (pair[0].send, pair[0].send_object, pair[0].recv_into):
+        with pytest.raises(TypeError, match="freed"):
+            call(view)
+
+
+def test_autograd_notices_a_receive_into_what_it_has_saved(pair):
+    weight, saved = torch.ones(1, requires_grad=True), torch.ones(1)
+    loss = weight * saved
+    pair[0].send(torch.zeros(1))
+    pair[1].recv_into(saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_tensors_that_pickle_in_odd_ways(pair, monkeypatch):
+    monkeypatch.setitem(copyreg.dispatch_table, Tagged, lambda tensor: (str, ("reduced",)))
+    with torch.inference_mode():
+        inferred = torch.ones(2, requires_grad=True)
+    inferred.note = "mine"
+    received = cross(pair, [torch.ones(1).as_subclass(Tagged), torch.ones([1] * 64), inferred])
+    assert (received[0], received[1].dim(), received[2].note) == ("reduced", 64, "mine")

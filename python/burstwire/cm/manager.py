@@ -155,7 +155,7 @@ class Manager:
     def _on_released(self, session: Session | None, lost: bool, unreported: int) -> None:
         self.connections -= 1
         if unreported:
-            peer = session.route if session else "its peer"
+            peer = session.name if session else "its peer"
             _log.warning("a connection to %s ended with %d bytes unconfirmed", peer, unreported)
         if session:
             self._feed(session, Input.LOST if lost else Input.CLOSE)

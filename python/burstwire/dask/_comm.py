@@ -103,8 +103,8 @@ class BurstwireComm(Comm):
     def abort(self) -> None:
         # Dask counts on what TCP does: a closed socket still delivers the reply that was just written.
         self._closed, is_peer_gone = True, self._conn.at_eof()
-        self._conn.close_nowait()
         # Nor does TCP speak of a write that came after the peer had closed.
+        self._conn._sync._close_quietly()
         while self._sending:
             if (transfer := self._sending.popleft()).done() or is_peer_gone:
                 transfer.cancel()

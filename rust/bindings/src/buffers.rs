@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use std::mem::{ManuallyDrop, MaybeUninit};
 
 use burstwire_core::Target;
+use burstwire_core::aligned::cache;
 use burstwire_core::buffer::{ReceiveBuffer, SendBuffer};
 use burstwire_core::sys::copy::copy;
 use burstwire_core::sys::memory::prefer_huge_pages;
@@ -108,7 +109,7 @@ impl<'py> View<'py> {
             Err(error) if is_refusal(py, &error) => error.value(py).str()?.to_cow()?.into_owned(),
             Err(error) => return Err(error),
         };
-        Err(exception::<PyTypeError>(py, &format!("recv_into needs a writable, contiguous buffer: {why}")))
+        Err(exception::<PyTypeError>(py, &format!("a receive needs a writable, contiguous buffer: {why}")))
     }
 
     /// Empty if the exporter gave none.
@@ -368,6 +369,7 @@ impl<'py> Blank<'py> {
 
     fn new(py: Python<'py>, len: usize) -> PyResult<Self> {
         Self::try_new(py, len)
+            .or_else(|| (cache::clear(), Self::try_new(py, len)).1)
             .ok_or_else(|| exception::<PyMemoryError>(py, &format!("no memory for a message of {len} bytes")))
     }
 

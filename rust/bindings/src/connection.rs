@@ -449,6 +449,14 @@ impl Connection {
         }
     }
 
+    /// As `close_nowait`, with no warning if the peer has gone first.
+    fn _close_quietly(&self, py: Python<'_>) {
+        if let Ok(core) = self.core.get() {
+            py.detach(|| core.close_quietly());
+            release(core.returns());
+        }
+    }
+
     /// Whether all has been read and no more can come. It is false while a receive is under way.
     fn at_eof(&self) -> bool {
         self.core.get().map_or(true, |core| core.has_ended())

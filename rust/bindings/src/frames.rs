@@ -6,16 +6,17 @@ use std::ffi::c_int;
 use burstwire_core::aligned::{Aligned, Share};
 use burstwire_core::frames::{self, Content, MOST_FRAMES, padding};
 use burstwire_core::{Framed, PART, connection as core};
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyMemoryView;
+use pyo3::types::{PyDict, PyMemoryView};
 
+use crate::batches::is_inert;
 use crate::blocking::give_way;
 use crate::buffers::{Blank, Message, Parts};
 use crate::objects::{exception, list};
 use crate::parts::BATCH;
-use crate::pickling;
+use crate::{dlpack, pickling};
 
 /// A pickle this short is copied to a `bytes`, which costs less than to share its memory.
 const MOST_COPIED: usize = 4096;
@@ -52,6 +53,13 @@ pub fn collect<'py>(
 
 impl<'py> Packed<'py> {
     pub fn frames(bufs: &Bound<'py, PyAny>) -> PyResult<Self> {
+        // SAFETY: the thread is attached and the object is alive.
+        let is_buffer = unsafe { ffi::PyObject_CheckBuffer(bufs.as_ptr()) } != 0;
+        let is_list = is_inert(bufs);
+        if !is_list && (is_buffer || bufs.is_instance_of::<PyDict>() || dlpack::is_offered(bufs)?) {
+            let message = format!("frames are a list of buffers, not one {}", bufs.get_type().name()?);
+            return Err(exception::<PyTypeError>(bufs.py(), &message));
+        }
         let mut pieces = Vec::new();
         collect(&mut pieces, bufs, Message::new)?;
         Self::new(bufs.py(), Content::Frames, pieces.len().min(1), pieces)
@@ -135,7 +143,7 @@ impl Frame {
 /// Makes the classes now, since PyO3 panics if it has no memory for that at first use.
 pub fn prepare(py: Python<'_>) {
     py.get_type::<Frame>();
-    py.get_type::<crate::dlpack::Tensor>();
+    py.get_type::<dlpack::Tensor>();
 }
 
 /// A short message that is ready and has this content.

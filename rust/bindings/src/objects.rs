@@ -63,11 +63,25 @@ fn call_with<'py>(
     first: &Bound<'py, PyAny>,
     second: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let end = std::ptr::null_mut::<ffi::PyObject>();
+    unsafe extern "C-unwind" {
+        fn PyObject_CallFunctionObjArgs(function: *mut ffi::PyObject, ...) -> *mut ffi::PyObject;
+    }
+    /// At its end, Python before 3.14 unwinds a daemon thread that asks for the GIL, and that aborts the process
+    /// when it reaches PyO3. So the thread stands still here, as it does in later versions.
+    struct StandStill;
+    impl Drop for StandStill {
+        fn drop(&mut self) {
+            loop {
+                std::thread::park();
+            }
+        }
+    }
+    let (end, guard) = (std::ptr::null_mut::<ffi::PyObject>(), StandStill);
     // SAFETY: as in `int`. The objects are alive, and a null ends the arguments.
     unsafe {
         let second = second.map_or(end, Bound::as_ptr);
-        let result = ffi::PyObject_CallFunctionObjArgs(function.as_ptr(), first.as_ptr(), second, end);
+        let result = PyObject_CallFunctionObjArgs(function.as_ptr(), first.as_ptr(), second, end);
+        std::mem::forget(guard);
         Bound::from_owned_ptr_or_err(function.py(), result)
     }
 }

@@ -72,7 +72,7 @@ pub fn check(message: &[u8], wanted: Content) -> Result<()> {
             "has a table of frames that does not match its length. It stays for recv"
         }
         Some(Content::Frames) => "was sent by send_frames. It stays for recv_frames",
-        Some(Content::Object) => "was sent by send_object. It stays for recv_object",
+        Some(Content::Object) => "was sent by send_object. It stays for recv_object, or for recv as bytes",
         None => "is plain bytes, not frames or an object. It stays for recv",
     }))
 }

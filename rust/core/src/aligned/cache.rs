@@ -3,28 +3,30 @@
 //! The process has one cache. The progress thread of an open endpoint gives back what has lain there for a while,
 //! and without such a thread nothing is kept.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::sys::fork::Local;
-use crate::sys::lock;
 use crate::sys::memory::discard_pages;
 use crate::sys::time::{NEVER, SECOND, now};
+use crate::sys::{fork, lock};
 use crate::wake::watch::Inbox;
 
 /// Below this size, `malloc` reuses memory by itself.
 pub const LEAST: usize = 128 << 10;
 const MOST_BYTES: usize = 256 << 20;
 const MOST_ENTRIES: usize = 256;
+/// Each hollow vector takes addresses and two of the process's 65530 mappings.
+const MOST_HOLLOW: usize = 512;
 const KEEP_TIME: u64 = 2 * SECOND;
 /// No connection has this id, so posting it only makes a progress thread take a round.
 const WAKE_UP: u64 = 0;
 
 /// When the keepers are to call `trim`.
 static DUE: AtomicU64 = AtomicU64::new(NEVER);
+static HAS_MOST_HOLLOW: AtomicBool = AtomicBool::new(false);
 
 /// The unused memory of one vector: all of it, or the addresses of some ranges while others are in use.
 struct Entry {
@@ -36,12 +38,11 @@ struct Entry {
 }
 
 impl Entry {
-    /// `free` alone may keep the pages in the process.
-    fn give_back(mut self) {
+    /// `free` alone may keep the pages in the process. This allocates nothing.
+    fn discard_pages(&mut self) {
         self.ranges.sort_unstable_by_key(|range| range.start);
         self.ranges.dedup_by(|next, run| (run.end == next.start).then(|| run.end = next.end).is_some());
-        let all = self.whole.as_ref().map(|_| self.addresses.clone());
-        for range in all.into_iter().chain(self.ranges) {
+        for range in self.whole.iter().map(|_| &self.addresses).chain(&self.ranges) {
             // SAFETY: nothing uses the range. Its vector is ours, or takes the entry out in `put` before it is freed.
             unsafe { discard_pages(range.start..range.end.min(self.addresses.end)) };
         }
@@ -54,21 +55,41 @@ struct Cache {
     entries: VecDeque<Entry>,
     size: usize,
     keepers: Vec<Arc<Inbox>>,
+    /// The addresses of the vectors that are in use although most of their pages have gone back.
+    hollow: BTreeSet<usize>,
+}
+
+/// With the `fork::generation` that it belongs to.
+static CURRENT: AtomicPtr<(u32, Mutex<Cache>)> = AtomicPtr::new(std::ptr::null_mut());
+
+fn current() -> Option<&'static (u32, Mutex<Cache>)> {
+    // SAFETY: it is null, or was leaked in `cache`.
+    unsafe { CURRENT.load(Acquire).as_ref() }
 }
 
 /// A forked child gets a new one, since the parent's may have been locked.
 fn cache() -> MutexGuard<'static, Cache> {
-    static CURRENT: AtomicPtr<Local<Mutex<Cache>>> = AtomicPtr::new(std::ptr::null_mut());
     loop {
-        let current = CURRENT.load(Acquire);
-        // SAFETY: it is null, or was leaked below.
-        if let Some(Ok(cache)) = unsafe { current.as_ref() }.map(Local::get) {
+        let (old, generation) = (current(), fork::generation());
+        if let Some((_, cache)) = old.filter(|old| old.0 == generation) {
             return lock(cache);
         }
-        let new = Box::leak(Box::new(Local::new(Mutex::default())));
-        if CURRENT.compare_exchange(current, new, AcqRel, Acquire).is_ok() {
+        let (expected, new) =
+            (old.map_or(std::ptr::null(), std::ptr::from_ref), (generation, Mutex::default()));
+        if CURRENT.compare_exchange(expected.cast_mut(), Box::leak(Box::new(new)), AcqRel, Acquire).is_ok() {
             DUE.store(NEVER, Relaxed);
+            if old.is_none() {
+                // SAFETY: the handler neither waits nor allocates.
+                unsafe { libc::pthread_atfork(None, None, Some(discard_in_child)) };
+            }
         }
+    }
+}
+
+/// The child would hold the pages alone once the parent had given them back.
+extern "C" fn discard_in_child() {
+    if let Some(Ok(mut cache)) = current().map(|(_, cache)| cache.try_lock()) {
+        cache.entries.iter_mut().for_each(Entry::discard_pages);
     }
 }
 
@@ -89,13 +110,21 @@ impl Cache {
             && let Some(oldest) = self.entries.pop_front()
         {
             self.size -= oldest.size;
-            oldest.give_back();
+            self.give_back(oldest);
+        }
+    }
+
+    fn give_back(&mut self, mut entry: Entry) {
+        entry.discard_pages();
+        if entry.whole.is_none() && entry.size > entry.addresses.len() / 2 {
+            self.hollow.insert(entry.addresses.start);
+            HAS_MOST_HOLLOW.store(self.hollow.len() >= MOST_HOLLOW, Relaxed);
         }
     }
 
     fn add(&mut self, entry: Entry) {
         if self.keepers.is_empty() || entry.size > MOST_BYTES {
-            return entry.give_back();
+            return self.give_back(entry);
         }
         self.size += entry.size;
         self.entries.push_back(entry);
@@ -121,10 +150,12 @@ pub(super) fn put(mut vector: Vec<u8>) {
     vector.clear();
     let (mut cache, addresses, size) = (cache(), addresses(&vector), vector.capacity());
     cache.remove(|entry| entry.addresses == addresses);
-    let entry = Entry { addresses, whole: Some(vector), ranges: Vec::new(), size, since: now() };
+    cache.hollow.remove(&addresses.start);
+    HAS_MOST_HOLLOW.store(cache.hollow.len() >= MOST_HOLLOW, Relaxed);
+    let mut entry = Entry { addresses, whole: Some(vector), ranges: Vec::new(), size, since: now() };
     if size > MOST_BYTES {
         drop(cache);
-        return entry.give_back();
+        return entry.discard_pages();
     }
     cache.add(entry);
 }
@@ -142,7 +173,13 @@ pub(super) unsafe fn put_range(vector: &Vec<u8>, range: Range<usize>) {
     cache.add(entry);
 }
 
-pub(super) fn clear() {
+/// Whether the program keeps little of so many vectors that no more should go that way.
+pub(super) fn has_most_hollow() -> bool {
+    HAS_MOST_HOLLOW.load(Relaxed)
+}
+
+/// For when an allocation has failed.
+pub fn clear() {
     cache().give_back_while(|_, _| true);
 }
 

@@ -1,7 +1,7 @@
 //! The library's own memory for a message, which the program may take over in frames and keep.
 #![allow(unsafe_code)]
 
-pub(crate) mod cache;
+pub mod cache;
 
 use std::mem::MaybeUninit;
 use std::ops::{Deref, Range};
@@ -97,9 +97,7 @@ unsafe impl Send for Share {}
 unsafe impl Sync for Share {}
 
 impl Share {
-    /// A share of a large whole is copied out if it is this short. Programs keep labels and drop the images
-    /// beside them, and the whole can be reused only once all its shares are gone.
-    const MOST_COPIED: usize = 16 << 10;
+    const SMALL: usize = 16 << 10;
 
     /// The ranges are in rising order, and do not overlap.
     pub fn split(
@@ -107,6 +105,12 @@ impl Share {
         ranges: impl Iterator<Item = Range<usize>>,
     ) -> impl Iterator<Item = Self> {
         let (start, len, mut end) = (whole.bytes.as_mut_ptr().wrapping_add(whole.skip), whole.len(), 0);
+        if whole.bytes.capacity() >= cache::LEAST {
+            let spare = whole.spare().as_ptr_range();
+            let tail = (spare.start as usize).next_multiple_of(ALIGNMENT)..spare.end as usize;
+            // SAFETY: nothing can extend the whole any more, and its vector goes to `put`.
+            unsafe { cache::put_range(&whole.bytes, tail) };
+        }
         let whole = Arc::new(whole);
         ranges.map(move |range| {
             assert!(end <= range.start && range.start <= range.end && range.end <= len);
@@ -115,10 +119,13 @@ impl Share {
         })
     }
 
-    /// For a share that the program may keep.
+    /// For a share that the program may keep. A small part of the whole is copied out: programs keep labels and drop
+    /// the images beside them, and the whole can be reused only once all its shares are gone.
     pub fn for_keeping(self) -> Self {
         let mut own = Aligned::default();
-        if !self.is_of_large() || self.len > Self::MOST_COPIED || own.reserve(self.len).is_err() {
+        let is_small = self.len <= Self::SMALL && self.whole.len() > 8 * self.len.max(128);
+        let would_be_hollow = self.is_of_large() && self.len < self.whole.len() / 2;
+        if !(is_small || (would_be_hollow && cache::has_most_hollow())) || own.reserve(self.len).is_err() {
             return self;
         }
         // SAFETY: the range is written, and nobody else has a pointer to it yet.

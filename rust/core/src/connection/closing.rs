@@ -62,6 +62,13 @@ impl Connection {
         self.close_as(Ending::Close)
     }
 
+    /// Closes in the background, for a protocol in which the peer may well have gone before our last words.
+    pub fn close_quietly(self: &Arc<Self>) {
+        let link = self.link.entry();
+        link.hub.inspect(|engine, _| engine.entry(link.id).map(|entry| entry.is_loss_expected = true));
+        self.close();
+    }
+
     pub(crate) fn close_as(self: &Arc<Self>, ending: Ending) -> Option<Operation> {
         self.stop(ending).then(|| Operation::new(self, Kind::Close, Arc::default()))
     }

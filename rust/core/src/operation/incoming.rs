@@ -124,7 +124,11 @@ impl Incoming {
             Ok(Ok(Supply::Ready(outcome))) => self.queue.retire(0, Ok(outcome)),
             Ok(Ok(Supply::Needs(len))) => return Step::Done(Supply::Needs(len)),
             Ok(Err(step)) => return step,
-            Err(error) => self.withdraw(0, error),
+            Err(error) => {
+                // A message that was put back has become ready with no change to the link.
+                self.is_awaited |= matches!(error, Error::Unexpected(_));
+                self.withdraw(0, error);
+            }
         }
         Step::Done(Supply::Ready(()))
     }

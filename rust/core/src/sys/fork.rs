@@ -94,7 +94,7 @@ impl<T> Drop for Local<T> {
 }
 
 /// Changes in the child of each `fork`.
-pub(super) fn generation() -> u32 {
+pub(crate) fn generation() -> u32 {
     watch();
     GENERATION.load(Relaxed)
 }

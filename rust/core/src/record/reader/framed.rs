@@ -65,7 +65,11 @@ impl Reader {
             }
         }
         let message = if is_copied {
-            let len = done!(self.step(source, state, copy.spare())?);
+            let len = match self.step(source, state, copy.spare()) {
+                // The message has just been withdrawn, and the next is longer.
+                Err(Error::TooSmall { .. }) => return Ok(Step::Moved(0)),
+                step => done!(step?),
+            };
             // SAFETY: a receive that is done has written the whole message.
             unsafe { copy.extend(len) };
             std::mem::take(copy)

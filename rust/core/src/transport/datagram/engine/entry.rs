@@ -36,6 +36,8 @@ pub struct Entry {
     pub keys: Option<Box<Keys>>,
     /// Where a connection over UDP may have one.
     pub lane: Option<Arc<Lane>>,
+    /// What is unconfirmed at its end is worth no warning.
+    pub is_loss_expected: bool,
     pub signal: Arc<Signal>,
     /// Hears when the peer may be waiting for the program to read.
     pub knock: Option<Arc<dyn Observer>>,
@@ -76,6 +78,7 @@ impl Entry {
             monitored: None,
             keys: None,
             lane: None,
+            is_loss_expected: false,
             signal: Arc::default(),
             knock: None,
             window,

@@ -371,7 +371,7 @@ impl Engine {
             let cause = Some(entry.why_unconfirmed()).filter(|cause| *cause != Error::Timeout);
             entry.loss.get_or_init(|| (bytes, cause.unwrap_or(Error::CLOSED)));
         }
-        let unreported = unconfirmed.filter(|_| entry.orphaned);
+        let unreported = unconfirmed.filter(|_| entry.orphaned && !entry.is_loss_expected);
         if let Some(bytes) = unreported {
             self.unreported = (self.unreported.0 + bytes, Some(entry.why_unconfirmed()));
         }
