@@ -17,6 +17,7 @@ from burstwire.errors import (
     Timeout,
     Unreachable,
 )
+from burstwire.group import Group
 from burstwire.listener import Listener, Request
 from burstwire.selector import Selector
 
@@ -31,6 +32,7 @@ __all__ = [
     "Connection",
     "Endpoint",
     "Error",
+    "Group",
     "Listener",
     "MessageTooLarge",
     "PeerLost",

@@ -1,8 +1,8 @@
 from collections.abc import Callable, Generator, Iterable, Sequence
 from types import GenericAlias
-from typing import Any, ClassVar, Generic, Self, TypeVar, final, type_check_only
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, final, overload, type_check_only
 
-from typing_extensions import Buffer
+from typing_extensions import Buffer, disjoint_base
 
 from burstwire._core_types import Details, Path, Tensor
 from burstwire._verbs_info import Survey
@@ -16,7 +16,10 @@ __all__ = [
     "Encryption",
     "Endpoint",
     "Flag",
+    "Group",
     "Guard",
+    "Membership",
+    "Mesh",
     "Noise",
     "Operation",
     "Progress",
@@ -34,8 +37,10 @@ __all__ = [
     "check_timeout",
     "end_if_exiting",
     "has_failed",
+    "pack_object",
     "rdma_survey",
     "slice_is_spent",
+    "unpack_object",
 ]
 
 VERSION: str
@@ -46,6 +51,8 @@ def begin_exit() -> None: ...
 def end_if_exiting() -> None: ...
 def has_failed(kind: type[BaseException] | None, value: BaseException | None) -> bool: ...
 def rdma_survey(device: str | None, port: int | None, gid_index: int | None) -> Survey: ...
+def pack_object(obj: object, /) -> bytes: ...
+def unpack_object(buf: Buffer, /) -> Any: ...
 def begin_slice() -> None: ...
 def slice_is_spent() -> bool: ...
 def check_timeout(timeout: float | None, /) -> float: ...
@@ -76,6 +83,8 @@ class Connection:
     def close(self, *, timeout: float | None = None) -> None: ...
     def close_nowait(self) -> None: ...
     def _close_quietly(self) -> None: ...
+    @property
+    def _is_trusted(self) -> bool: ...
     def at_eof(self) -> bool: ...
     def abort(self) -> None: ...
     def __enter__(self) -> Self: ...
@@ -376,3 +385,202 @@ class Selector:
     @property
     def closed(self) -> bool: ...
     def close(self) -> None: ...
+
+@final
+class Membership: ...
+
+@final
+class Mesh:
+    MAX_MEMBERS: ClassVar[int]
+    @staticmethod
+    def start(
+        endpoint: Endpoint, me: int, hosts: list[int], pigeonholes: list[int], context: int
+    ) -> tuple[Mesh, Membership]: ...
+    def group(self, context: int, members: list[int]) -> Membership: ...
+    def take_wanted(self) -> list[tuple[int, bool]]: ...
+    def lacks_link(self, id: int) -> bool: ...
+    def link_count(self) -> int: ...
+    def attach(self, id: int, connection: Connection) -> None: ...
+    def give_up(self, id: int) -> None: ...
+    def lose(self, id: int) -> None: ...
+    def halt(self) -> None: ...
+    @property
+    def is_in_use(self) -> bool: ...
+    @property
+    def is_over(self) -> bool: ...
+    def close(self, timeout: float | None) -> None: ...
+    def step(self) -> int: ...
+
+@disjoint_base
+class Group:
+    def __new__(cls, membership: Membership) -> Self: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def closed(self) -> bool: ...
+    @overload
+    def barrier(self, *, async_op: Literal[False] = False, timeout: float | None = None) -> None: ...
+    @overload
+    def barrier(self, *, async_op: Literal[True], timeout: float | None = None) -> Transfer[None]: ...
+    @overload
+    def broadcast(
+        self,
+        buf: Buffer | Tensor,
+        src: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> None: ...
+    @overload
+    def broadcast(
+        self, buf: Buffer | Tensor, src: int = 0, *, async_op: Literal[True], timeout: float | None = None
+    ) -> Transfer[None]: ...
+    @overload
+    def reduce(
+        self,
+        buf: Buffer | Tensor,
+        dst: int = 0,
+        op: str = "sum",
+        *,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> None: ...
+    @overload
+    def reduce(
+        self,
+        buf: Buffer | Tensor,
+        dst: int = 0,
+        op: str = "sum",
+        *,
+        async_op: Literal[True],
+        timeout: float | None = None,
+    ) -> Transfer[None]: ...
+    @overload
+    def all_reduce(
+        self,
+        buf: Buffer | Tensor,
+        op: str = "sum",
+        *,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> None: ...
+    @overload
+    def all_reduce(
+        self, buf: Buffer | Tensor, op: str = "sum", *, async_op: Literal[True], timeout: float | None = None
+    ) -> Transfer[None]: ...
+    @overload
+    def all_gather(
+        self,
+        out: Buffer | Tensor,
+        buf: Buffer | Tensor,
+        *,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> None: ...
+    @overload
+    def all_gather(
+        self,
+        out: Buffer | Tensor,
+        buf: Buffer | Tensor,
+        *,
+        async_op: Literal[True],
+        timeout: float | None = None,
+    ) -> Transfer[None]: ...
+    @overload
+    def gather(
+        self,
+        out: Buffer | Tensor | None,
+        buf: Buffer | Tensor,
+        dst: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> None: ...
+    @overload
+    def gather(
+        self,
+        out: Buffer | Tensor | None,
+        buf: Buffer | Tensor,
+        dst: int = 0,
+        *,
+        async_op: Literal[True],
+        timeout: float | None = None,
+    ) -> Transfer[None]: ...
+    @overload
+    def scatter(
+        self,
+        out: Buffer | Tensor,
+        buf: Buffer | Tensor | None,
+        src: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> None: ...
+    @overload
+    def scatter(
+        self,
+        out: Buffer | Tensor,
+        buf: Buffer | Tensor | None,
+        src: int = 0,
+        *,
+        async_op: Literal[True],
+        timeout: float | None = None,
+    ) -> Transfer[None]: ...
+    @overload
+    def reduce_scatter(
+        self,
+        out: Buffer | Tensor,
+        buf: Buffer | Tensor,
+        op: str = "sum",
+        *,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> None: ...
+    @overload
+    def reduce_scatter(
+        self,
+        out: Buffer | Tensor,
+        buf: Buffer | Tensor,
+        op: str = "sum",
+        *,
+        async_op: Literal[True],
+        timeout: float | None = None,
+    ) -> Transfer[None]: ...
+    @overload
+    def all_to_all(
+        self,
+        out: Buffer | Tensor,
+        buf: Buffer | Tensor,
+        out_splits: Sequence[int] | None = None,
+        in_splits: Sequence[int] | None = None,
+        *,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> None: ...
+    @overload
+    def all_to_all(
+        self,
+        out: Buffer | Tensor,
+        buf: Buffer | Tensor,
+        out_splits: Sequence[int] | None = None,
+        in_splits: Sequence[int] | None = None,
+        *,
+        async_op: Literal[True],
+        timeout: float | None = None,
+    ) -> Transfer[None]: ...
+    def send(self, buf: Buffer | Tensor, dst: int, tag: int = 0, *, timeout: float | None = None) -> None: ...
+    def isend(self, buf: Buffer | Tensor, dst: int, tag: int = 0) -> Transfer[None]: ...
+    def recv_into(
+        self, buf: Buffer | Tensor, src: int | None = None, tag: int = 0, *, timeout: float | None = None
+    ) -> tuple[int, int]: ...
+    def irecv_into(
+        self, buf: Buffer | Tensor, src: int | None = None, tag: int = 0
+    ) -> Transfer[tuple[int, int]]: ...
+    def _refuse(self) -> None: ...
+    def _shrink(self, timeout: float | None, async_op: bool = False) -> Any: ...
+    def _close(self, timeout: float | None) -> None: ...
+    def _abort(self) -> None: ...
+    def _identity(self) -> tuple[int, list[int]]: ...
+    def _counters(self) -> dict[str, int]: ...

@@ -29,6 +29,8 @@ class Closed(Error, EOFError):
 class PeerLost(Error, ConnectionError):
     """The peer died, aborted, fell silent or broke the protocol."""
 
+    #: From a group: the ranks that were lost.
+    ranks: list[int] = []  # noqa: RUF012
     #: From `close` and `flush`: the bytes that the peer never confirmed.
     unconfirmed: int = 0
 

@@ -113,6 +113,8 @@ class Runtime:
         self.closing = _core.Flag()
         #: Guards `closed`, the holds and the services. Nobody waits while holding it.
         self.lock = _threads.RLock()
+        #: At the exit, is told whether that is clean, before the connections close.
+        self.before_close: Callable[[bool], None] | None = None
         self._holds: set[object] = set()
         self._linger, self._idle_since = 0.0, 0.0
         self._has_thread = self._has_closed_connections = False
@@ -329,7 +331,12 @@ def _close_all(clean: bool) -> None:
         return
     _core.begin_exit()
     for runtime in runtimes:
-        runtime.begin_close(clean=clean)
+        if not runtime.before_close:
+            runtime.begin_close(clean=clean)
+    for runtime in runtimes:
+        if before_close := runtime.before_close:
+            before_close(clean)
+            runtime.begin_close(clean=clean)
     for runtime in runtimes:
         try:
             runtime.close()

@@ -34,6 +34,8 @@ class Driver:
         self._thread_id: int | None = None
         #: Called after each round with the time. Returns when it wants to be called again, if ever.
         self.after_round: Callable[[float], float | None] | None = None
+        #: The same, for what lives on the endpoint, such as a group's mesh.
+        self.service: Callable[[float], float | None] | None = None
 
     def is_current(self) -> bool:
         return _threads.get_ident() == self._thread_id
@@ -63,8 +65,10 @@ class Driver:
         now = self._clock()
         self._lively = had_work and now < self._manager.last_change + _EXCHANGE_TIME
         due = self._manager.run_timers(now)
-        also = self.after_round and self.after_round(self._clock())
-        return min(due, also) if due and also else due or also or None
+        for hook in (self.service, self.after_round):
+            if also := hook and hook(self._clock()):
+                due = min(due, also) if due else also
+        return due or None
 
     def run(self) -> None:
         """Makes the calling thread the manager's, until `stopping`."""

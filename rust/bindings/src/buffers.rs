@@ -112,16 +112,55 @@ impl<'py> View<'py> {
         Err(exception::<PyTypeError>(py, &format!("a receive needs a writable, contiguous buffer: {why}")))
     }
 
+    /// For something to send. Unlike any other that leaves this module, it may not be contiguous.
+    #[inline]
+    pub fn readable(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        Self::plain(object, ffi::PyBUF_SIMPLE)?.map_or_else(|| Self::unusual_readable(object), Ok)
+    }
+
+    #[cold]
+    fn unusual_readable(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let py = object.py();
+        // SAFETY: the thread is attached and the object is alive.
+        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 && !dlpack::is_offered(object)? {
+            let kind = object.get_type().name()?;
+            let hint =
+                if kind == "str" { "; encode it first, or use send_object" } else { "; use send_object" };
+            let message = format!("a message must be a bytes-like object, not {kind}{hint}");
+            return Err(exception::<PyTypeError>(py, &message));
+        }
+        let view = Self::of_any_layout(object, ffi::PyBUF_SIMPLE)?;
+        if view.holds_pointers(object)? {
+            let message = "this buffer holds Python objects or other pointers, which mean nothing to a peer";
+            return Err(exception::<PyTypeError>(py, message));
+        }
+        Ok(view)
+    }
+
+    /// The length of its first axis, and the size of an item.
+    #[inline]
+    pub fn layout(&self) -> (usize, usize) {
+        let ffi::Py_buffer { ndim, shape, len, itemsize, .. } = self.buffer;
+        // SAFETY: a shape of several axes cannot lie in the buffer's own fields, so it has not moved.
+        let rows = if ndim > 1 && !shape.is_null() { unsafe { *shape } } else { len / itemsize.max(1) };
+        (rows as usize, itemsize as usize)
+    }
+
+    #[inline]
+    pub fn memory(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.start(), self.buffer.len as usize)
+    }
+
     /// Empty if the exporter gave none.
     #[inline]
-    fn format(&self) -> &[u8] {
+    pub fn format(&self) -> &[u8] {
         let format = self.buffer.format;
         // SAFETY: a format that is not null is a C string that lives as long as the view.
         if format.is_null() { &[] } else { unsafe { CStr::from_ptr(format) }.to_bytes() }
     }
 
     /// The object that owns the memory, for which `object` may stand in.
-    fn exporter(&self, object: &Bound<'py, PyAny>) -> Bound<'py, PyAny> {
+    pub fn exporter(&self, object: &Bound<'py, PyAny>) -> Bound<'py, PyAny> {
         // SAFETY: the view holds a reference to its `obj`, if it has one.
         unsafe { Bound::from_borrowed_ptr_or_opt(object.py(), self.buffer.obj) }
             .unwrap_or_else(|| object.clone())
@@ -286,7 +325,8 @@ pub enum Message<'py> {
 impl<'py> Message<'py> {
     #[inline]
     pub fn new(object: &Bound<'py, PyAny>) -> PyResult<Self> {
-        Self::plain(object)?.map_or_else(|| Self::unusual(object), Ok)
+        Self::plain(object)?
+            .map_or_else(|| Self::contiguous(object.py(), View::unusual_readable(object)?), Ok)
     }
 
     /// `None` unless the object is one contiguous buffer that has a format and holds no pointers.
@@ -298,30 +338,22 @@ impl<'py> Message<'py> {
         Ok(View::plain(object, ffi::PyBUF_SIMPLE)?.map(Self::View))
     }
 
-    #[cold]
-    fn unusual(object: &Bound<'py, PyAny>) -> PyResult<Self> {
-        let py = object.py();
-        // SAFETY: the thread is attached and the object is alive.
-        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 && !dlpack::is_offered(object)? {
-            let kind = object.get_type().name()?;
-            let hint =
-                if kind == "str" { "; encode it first, or use send_object" } else { "; use send_object" };
-            let message = format!("a message must be a bytes-like object, not {kind}{hint}");
-            return Err(exception::<PyTypeError>(py, &message));
-        }
-        let mut view = View::of_any_layout(object, ffi::PyBUF_SIMPLE)?;
-        if view.holds_pointers(object)? {
-            let message = "this buffer holds Python objects or other pointers, which mean nothing to a peer";
-            return Err(exception::<PyTypeError>(py, message));
-        }
+    /// Copies the items if it must.
+    #[inline]
+    pub fn contiguous(py: Python<'py>, mut view: View<'py>) -> PyResult<Self> {
         if view.is_contiguous() { Ok(Self::View(view)) } else { view.gather(py).map(Self::Bytes) }
     }
 
-    pub fn export(self) -> PyResult<Export> {
+    #[inline]
+    pub fn into_view(self) -> PyResult<View<'py>> {
         match self {
-            Self::Bytes(bytes) => View::get(bytes.as_any(), ffi::PyBUF_SIMPLE).map(Export::new),
-            Self::View(view) => Ok(Export::new(view)),
+            Self::Bytes(bytes) => View::get(bytes.as_any(), ffi::PyBUF_SIMPLE),
+            Self::View(view) => Ok(view),
         }
+    }
+
+    pub fn export(self) -> PyResult<Export> {
+        self.into_view().map(Export::new)
     }
 
     #[inline]
@@ -367,7 +399,7 @@ impl<'py> Blank<'py> {
         }
     }
 
-    fn new(py: Python<'py>, len: usize) -> PyResult<Self> {
+    pub fn new(py: Python<'py>, len: usize) -> PyResult<Self> {
         Self::try_new(py, len)
             .or_else(|| (cache::clear(), Self::try_new(py, len)).1)
             .ok_or_else(|| exception::<PyMemoryError>(py, &format!("no memory for a message of {len} bytes")))

@@ -1,8 +1,8 @@
 //! `burstwire.Connection`. A call that is ready keeps the interpreter; one that must wait or copy much releases it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 
 use burstwire_core::buffer::SendBuffer;
 use burstwire_core::frames::Content;
@@ -72,17 +72,25 @@ pub struct Connection {
     fileno: Fileno,
     /// Counts towards `GIVE_WAY_EVERY`.
     receives: AtomicU8,
+    /// A mesh has taken it over.
+    is_given_away: AtomicBool,
 }
 
 impl Connection {
     pub fn new(core: Arc<core::Connection>, details: Details) -> Self {
         let (subject, fileno, receives) = (core.name.clone(), Fileno::new(), 0.into());
-        Self { core: Local::new(core), details, subject, fileno, receives }
+        Self { core: Local::new(core), details, subject, fileno, receives, is_given_away: false.into() }
     }
 
     #[inline]
     pub fn core(&self, py: Python<'_>) -> PyResult<&Arc<core::Connection>> {
         own(py, &self.core, &self.subject)
+    }
+
+    /// From now on, dropping this object closes nothing.
+    pub fn give_away(&self, py: Python<'_>) -> PyResult<&Arc<core::Connection>> {
+        self.is_given_away.store(true, Relaxed);
+        self.core(py)
     }
 
     pub fn error(&self, py: Python<'_>, error: &Error) -> PyErr {
@@ -203,7 +211,7 @@ impl Connection {
     #[inline]
     pub fn core_for(&self, py: Python<'_>, content: Content) -> PyResult<&Arc<core::Connection>> {
         let core = self.core(py)?;
-        if content == Content::Frames || self.details.has_proved_secret || core.is_with_same_user() {
+        if content == Content::Frames || self._is_trusted() {
             return Ok(core);
         }
         let message = format!(
@@ -256,7 +264,7 @@ impl Connection {
 /// A connection that nobody can use any more closes in the background.
 impl Drop for Connection {
     fn drop(&mut self) {
-        if let Ok(core) = self.core.get() {
+        if let Some(core) = self.core.get().ok().filter(|_| !self.is_given_away.load(Relaxed)) {
             core.close();
             self.fileno.made().inspect(|descriptor| core.show(descriptor, false));
         }
@@ -508,6 +516,12 @@ impl Connection {
     #[getter]
     fn transport(&self) -> &Py<PyString> {
         &self.details.transport
+    }
+
+    /// Whether its objects are unpickled.
+    #[getter(_is_trusted)]
+    fn _is_trusted(&self) -> bool {
+        self.details.has_proved_secret || self.core.get().is_ok_and(|core| core.is_with_same_user())
     }
 
     /// Whether its messages are encrypted, which on shared memory they never are.

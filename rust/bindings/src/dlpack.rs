@@ -48,6 +48,8 @@ pub struct Tensor {
     shape: Vec<isize>,
     strides: Vec<isize>,
     is_read_only: bool,
+    /// DLPack's for the kind of its items.
+    pub code: u8,
 }
 
 pub fn is_offered(object: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -55,6 +57,10 @@ pub fn is_offered(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 }
 
 impl Tensor {
+    pub fn item_size(&self) -> usize {
+        self.shape[self.shape.len() - 1] as usize
+    }
+
     pub fn of<'py>(object: &Bound<'py, PyAny>, is_written: bool) -> PyResult<Bound<'py, Self>> {
         static EXPORT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = object.py();
@@ -101,7 +107,10 @@ impl Tensor {
         }
         let start = description.data as usize + description.byte_offset as usize;
         let is_read_only = flags & READ_ONLY != 0;
-        Bound::new(py, Self { _capsule: capsule.unbind(), start, shape, strides, is_read_only })
+        Bound::new(
+            py,
+            Self { _capsule: capsule.unbind(), start, shape, strides, is_read_only, code: description.code },
+        )
     }
 }
 

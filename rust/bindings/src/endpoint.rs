@@ -54,7 +54,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    fn core(&self, py: Python<'_>) -> PyResult<&Arc<core::Endpoint>> {
+    pub fn core(&self, py: Python<'_>) -> PyResult<&Arc<core::Endpoint>> {
         own(py, &self.core, &self.subject)
     }
 

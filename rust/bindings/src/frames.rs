@@ -4,7 +4,9 @@
 use std::ffi::c_int;
 
 use burstwire_core::aligned::{Aligned, Share};
+use burstwire_core::buffer::SendBuffer;
 use burstwire_core::frames::{self, Content, MOST_FRAMES, padding};
+use burstwire_core::sys::copy::{copy, spread};
 use burstwire_core::{Framed, PART, connection as core};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi;
@@ -14,6 +16,7 @@ use pyo3::types::{PyDict, PyMemoryView};
 use crate::batches::is_inert;
 use crate::blocking::give_way;
 use crate::buffers::{Blank, Message, Parts};
+use crate::errors::to_exception;
 use crate::objects::{exception, list};
 use crate::parts::BATCH;
 use crate::{dlpack, pickling};
@@ -151,6 +154,27 @@ pub fn prepare(py: Python<'_>) {
 pub fn try_receive(core: &core::Connection, content: Content, patient: bool) -> Option<Aligned> {
     let mut target = Framed::new(content);
     (core.try_receive(&mut target, 1, patient) == 1).then(|| target.into_message())
+}
+
+/// An object as the bytes of its message, for a group.
+#[pyfunction]
+#[pyo3(signature = (obj, /))]
+pub fn pack_object<'py>(obj: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let parts = pickling::dump(obj)?.into_buffer(obj.py())?;
+    let pieces = || (0..).map_while(|index| parts.part(index));
+    let mut blank = Blank::new(obj.py(), pieces().map(<[u8]>::len).sum())?;
+    spread(pieces(), blank.space(), copy);
+    Ok(blank.filled())
+}
+
+/// The caller answers for trusting the bytes.
+#[pyfunction]
+#[pyo3(signature = (buf, /))]
+pub fn unpack_object<'py>(buf: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let (py, given, mut message) = (buf.py(), Message::new(buf)?, Aligned::default());
+    let filled = message.append(given.bytes()).and_then(|()| frames::check(&message, Content::Object));
+    filled.map_err(|error| to_exception(py, &error, "group"))?;
+    unpack(py, Content::Object, message)
 }
 
 /// The list of frames, or the object.

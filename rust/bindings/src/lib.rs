@@ -9,12 +9,15 @@ mod connection;
 mod descriptor;
 mod device;
 mod dlpack;
+mod dtypes;
 mod encryption;
 mod endpoint;
 mod errors;
 mod frames;
 mod green;
+mod group;
 mod life;
+mod mesh;
 mod objects;
 mod operation;
 mod parts;
@@ -47,7 +50,10 @@ mod _core {
         encryption::{Encryption, Noise},
         endpoint::Endpoint,
         errors::{begin_exit, end_if_exiting, has_failed},
+        frames::{pack_object, unpack_object},
+        group::Group,
         life::Guard,
+        mesh::{Membership, Mesh},
         operation::{Operation, Progress},
         ring::SendRing,
         selector::{Flag, Reactor, Selector},

@@ -1,4 +1,4 @@
-//! `burstwire.Transfer`: a send or a receive that goes on by itself.
+//! `burstwire.Transfer`: a call that goes on by itself.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -7,6 +7,7 @@ use burstwire_core::sys::fork::Local;
 use burstwire_core::sys::lock;
 use burstwire_core::wake::watch::Watchable;
 use burstwire_core::{Error, Supply, connection as core};
+use burstwire_group::Task;
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 use pyo3::types::PyString;
@@ -15,8 +16,9 @@ use crate::arguments::Seconds;
 use crate::blocking::{block, deadline};
 use crate::buffers::Unfilled;
 use crate::connection::Connection;
-use crate::errors::own;
+use crate::errors::{own, to_exception};
 use crate::green::{self, Hub};
+use crate::group;
 use crate::objects::{call, imported, text};
 use crate::returns::{log_warnings, release, to_object};
 
@@ -28,9 +30,17 @@ enum Taken {
     Value(Py<PyAny>),
 }
 
-/// A send or a receive that has been started. It moves with no further call, and dropping it cancels nothing.
+/// A send, a receive or a collective that has been started. It moves with no further call, and dropping it cancels nothing.
 #[pyclass(frozen, weakref, generic, module = "burstwire")]
-pub struct Transfer {
+pub struct Transfer(Source);
+
+enum Source {
+    Connection(OnConnection),
+    /// It is empty only until the call that makes it returns.
+    Group(OnceLock<Local<Task>>),
+}
+
+struct OnConnection {
     /// Empty if the call that started it has also finished it.
     operation: Local<OnceLock<Operation>>,
     connection: Py<Connection>,
@@ -41,31 +51,54 @@ impl Transfer {
     /// The object comes first, so that a call that has no memory for it has done nothing.
     pub fn new<'py>(connection: &Bound<'py, Connection>) -> PyResult<Bound<'py, Self>> {
         let (operation, taken) = (Local::new(OnceLock::new()), Taken::Nothing.into());
-        Bound::new(connection.py(), Self { operation, connection: connection.clone().unbind(), taken })
+        let source = OnConnection { operation, connection: connection.clone().unbind(), taken };
+        Bound::new(connection.py(), Self(Source::Connection(source)))
+    }
+
+    pub fn of_group(py: Python<'_>, start: impl FnOnce() -> PyResult<Task>) -> PyResult<Bound<'_, PyAny>> {
+        let this = Bound::new(py, Self(Source::Group(OnceLock::new())))?;
+        if let Source::Group(task) = &this.get().0 {
+            task.set(Local::new(start()?)).ok();
+        }
+        Ok(this.into_any())
+    }
+
+    fn on_connection(&self) -> &OnConnection {
+        let Source::Connection(source) = &self.0 else { unreachable!("it is a group's") };
+        source
+    }
+
+    fn task(&self) -> Option<&Local<Task>> {
+        if let Source::Group(task) = &self.0 { task.get() } else { None }
     }
 
     pub fn started<'py>(
         this: Bound<'py, Self>,
         start: impl FnOnce(&Arc<core::Connection>) -> burstwire_core::Result<Operation>,
     ) -> PyResult<Bound<'py, Self>> {
-        let (py, connection) = (this.py(), this.get().connection.get());
-        let operation = connection.start(py, start)?;
-        own(py, &this.get().operation, &connection.subject)?.get_or_init(|| operation);
+        let (py, source) = (this.py(), this.get().on_connection());
+        let operation = source.connection.get().start(py, start)?;
+        own(py, &source.operation, &source.connection.get().subject)?.get_or_init(|| operation);
         Ok(this)
     }
 
     pub fn finished(this: Bound<'_, Self>, value: Py<PyAny>) -> Bound<'_, Self> {
-        *lock(&this.get().taken) = Taken::Value(value);
+        *lock(&this.get().on_connection().taken) = Taken::Value(value);
         this
-    }
-
-    fn operation(&self, py: Python<'_>) -> PyResult<Option<&Operation>> {
-        own(py, &self.operation, &self.connection.get().subject).map(OnceLock::get)
     }
 
     /// What is notified when it is done. `None` if it was done from the start.
     pub fn watchable(&self, py: Python<'_>) -> PyResult<Option<Arc<dyn Watchable>>> {
-        Ok(self.operation(py)?.map(Operation::watchable))
+        match self.task() {
+            Some(task) => Ok(Some(own(py, task, "group")?.watchable())),
+            None => Ok(self.on_connection().operation(py)?.map(Operation::watchable)),
+        }
+    }
+}
+
+impl OnConnection {
+    fn operation(&self, py: Python<'_>) -> PyResult<Option<&Operation>> {
+        own(py, &self.operation, &self.connection.get().subject).map(OnceLock::get)
     }
 
     fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
@@ -85,16 +118,11 @@ impl Transfer {
             };
         }
     }
-}
 
-#[pymethods]
-impl Transfer {
-    /// Return or raise what the blocking call would. A `Timeout` leaves the transfer running.
-    #[pyo3(signature = (*, timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyAny>> {
         let (deadline, subject) = (&mut deadline(timeout), &self.connection.get().subject);
         if let Some(hub) = Hub::for_wait(py, deadline)?
-            && let Some(slot) = self.watchable(py)?
+            && let Some(slot) = self.operation(py)?.map(Operation::watchable)
             && !green::until(&hub, Some(slot), deadline, subject, || self.done(py))?
         {
             return Err(self.connection.get().error(py, &Error::Timeout));
@@ -108,7 +136,6 @@ impl Transfer {
         self.result(py)
     }
 
-    /// Whether `wait` would return or raise at once.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
         let Some(operation) = self.operation(py)? else { return Ok(true) };
         let is_done = operation.is_done();
@@ -116,11 +143,37 @@ impl Transfer {
         Ok(is_done)
     }
 
-    /// Stop it if that is still possible. Returns True if it never happened: nothing was sent, or nothing received.
     fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
         let Some(operation) = self.operation(py)? else { return Ok(false) };
         let never_happened = py.detach(|| operation.cancel());
         release(operation.connection().returns());
+        Ok(never_happened)
+    }
+}
+
+#[pymethods]
+impl Transfer {
+    /// Return or raise what the blocking call would. A `Timeout` leaves the transfer running.
+    #[pyo3(signature = (*, timeout = None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyAny>> {
+        let Some(task) = self.task() else { return self.on_connection().wait(py, timeout) };
+        group::wait_for(py, task, &mut deadline(timeout))?
+            .map_err(|error| to_exception(py, &error, "group"))?;
+        group::result_of(py, own(py, task, "group")?).map(Bound::unbind)
+    }
+
+    /// Whether `wait` would return or raise at once.
+    fn done(&self, py: Python<'_>) -> PyResult<bool> {
+        self.task()
+            .map_or_else(|| self.on_connection().done(py), |task| own(py, task, "group").map(Task::is_done))
+    }
+
+    /// Stop it if that is still possible, which for a collective it never is. Returns True if it never happened.
+    fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
+        let Some(task) = self.task() else { return self.on_connection().cancel(py) };
+        let task = own(py, task, "group")?;
+        let never_happened = py.detach(|| task.cancel());
+        release(&task.group().mesh().returns);
         Ok(never_happened)
     }
 
@@ -131,15 +184,15 @@ impl Transfer {
     }
 
     fn __repr__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyString>> {
-        let is_running =
-            self.operation.get().is_ok_and(|operation| operation.get().is_some_and(|it| !it.is_done()));
-        let state = if is_running { "running" } else { "done" };
-        text(py, &format!("<burstwire.Transfer on the {}, {state}>", self.connection.get().subject))
+        let state = if self.done(py).unwrap_or(true) { "done" } else { "running" };
+        let subject =
+            if self.task().is_some() { "group" } else { &self.on_connection().connection.get().subject };
+        text(py, &format!("<burstwire.Transfer on the {subject}, {state}>"))
     }
 }
 
 /// A failure that nobody has learnt of is logged now, in case the endpoint's manager has stopped.
-impl Drop for Transfer {
+impl Drop for OnConnection {
     fn drop(&mut self) {
         if let Ok(Some(operation)) = self.operation.get().map(OnceLock::get) {
             let returns = operation.connection().returns().clone();

@@ -64,7 +64,7 @@ impl Returns {
         })
     }
 
-    fn push(&self, buffer: Box<dyn Any + Send>) {
+    pub fn push(&self, buffer: Box<dyn Any + Send>) {
         let mut buffers = lock(&self.buffers);
         buffers.push(buffer);
         self.has_any.store(true, Release);
@@ -88,7 +88,7 @@ impl Returns {
     }
 
     /// For whoever may have returned buffers, and will not `pop` them.
-    pub(crate) fn announce(&self) {
+    pub fn announce(&self) {
         if self.has_any.load(Acquire) {
             self.manager.notify();
         }

@@ -171,6 +171,19 @@ impl Endpoint {
             .inspect(|engine, _| engine.report(Event::Undelivered { to, errno, message: message.into() }));
     }
 
+    pub fn clock(&self) -> &Clock {
+        &self.hub.clock
+    }
+
+    pub fn spin_time(&self) -> u64 {
+        self.hub.spin_time
+    }
+
+    /// Another place for what must be dropped on a thread of the program's. It wakes the connection manager too.
+    pub fn new_returns(&self) -> Arc<Returns> {
+        Returns::new(self.events.clone())
+    }
+
     pub fn fabric(&self) -> Option<Arc<Fabric>> {
         lock(&self.fabric).clone()
     }

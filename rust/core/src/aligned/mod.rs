@@ -55,6 +55,10 @@ impl Aligned {
         Ok(())
     }
 
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.reserve(bytes.len()).map(|()| self.bytes.extend_from_slice(bytes))
+    }
+
     pub fn spare(&mut self) -> &mut [MaybeUninit<u8>] {
         self.bytes.spare_capacity_mut()
     }
@@ -125,11 +129,11 @@ impl Share {
         let mut own = Aligned::default();
         let is_small = self.len <= Self::SMALL && self.whole.len() > 8 * self.len.max(128);
         let would_be_hollow = self.is_of_large() && self.len < self.whole.len() / 2;
-        if !(is_small || (would_be_hollow && cache::has_most_hollow())) || own.reserve(self.len).is_err() {
+        // SAFETY: the range is written, and nobody else has a pointer to it yet.
+        let bytes = unsafe { &*self.memory() };
+        if !(is_small || (would_be_hollow && cache::has_most_hollow())) || own.append(bytes).is_err() {
             return self;
         }
-        // SAFETY: the range is written, and nobody else has a pointer to it yet.
-        own.bytes.extend_from_slice(unsafe { &*self.memory() });
         Self { start: own.bytes.as_mut_ptr().wrapping_add(own.skip), len: self.len, whole: own.into() }
     }
 

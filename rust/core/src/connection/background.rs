@@ -38,7 +38,12 @@ impl Connection {
     }
 
     /// Takes a step. If that is `blocked`, the connection's signal will tell of a change.
-    fn armed<T: PartialEq>(&self, interest: Interest, blocked: T, mut step: impl FnMut() -> T) -> T {
+    pub(crate) fn armed<T: PartialEq>(
+        &self,
+        interest: Interest,
+        blocked: T,
+        mut step: impl FnMut() -> T,
+    ) -> T {
         match step() {
             first if first == blocked && self.link.arm_watch(interest) => step(),
             first => first,

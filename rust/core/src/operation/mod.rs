@@ -131,6 +131,15 @@ impl Operation {
         self.step_in_turn().unwrap_or(Step::Blocked)
     }
 
+    /// As `step`, for the head of its queue. If it is blocked, the connection's signal will tell of a change.
+    pub fn step_watched(&self) -> Step<Supply<()>> {
+        self.connection.armed(self.interest(), Step::Blocked, || self.step())
+    }
+
+    fn interest(&self) -> Interest {
+        if matches!(self.kind, Kind::Receive) { Interest::Data } else { Interest::Room }
+    }
+
     /// `Err` is the slot to wait on while other operations have the turn.
     fn step_in_turn(&self) -> std::result::Result<Step<Supply<()>>, Arc<Slot>> {
         let Self { connection, kind, slot } = self;
@@ -261,10 +270,6 @@ impl<'a> Waiting<'a> {
         // The loop must not sleep on a ticket for what the operation no longer waits for.
         if has_changed && matches!(step, Step::Blocked) { Step::Committed } else { step }
     }
-
-    fn interest(&self) -> Interest {
-        if matches!(self.operation.kind, Kind::Receive) { Interest::Data } else { Interest::Room }
-    }
 }
 
 impl Waitable for Waiting<'_> {
@@ -286,14 +291,14 @@ impl Waitable for Waiting<'_> {
     fn arm(&self) -> u32 {
         match &*self.behind.borrow() {
             Some(slot) => slot.signal.arm(),
-            None => self.operation.connection.link.arm(self.interest()),
+            None => self.operation.connection.link.arm(self.operation.interest()),
         }
     }
 
     fn sleep(&self, ticket: u32, timeout_ns: u64) -> bool {
         match &*self.behind.borrow() {
             Some(slot) => slot.signal.sleep(ticket, timeout_ns),
-            None => self.operation.connection.link.sleep(self.interest(), ticket, timeout_ns),
+            None => self.operation.connection.link.sleep(self.operation.interest(), ticket, timeout_ns),
         }
     }
 }
@@ -304,7 +309,7 @@ impl Awaitable for Waiting<'_> {
             return reactor.watch(slot.clone());
         }
         let token = reactor.watch(self.operation.connection.clone());
-        self.operation.connection.link.arm_watch(self.interest());
+        self.operation.connection.link.arm_watch(self.operation.interest());
         token
     }
 }

@@ -3,7 +3,7 @@
 
 pub mod copy;
 pub mod event;
-pub(crate) mod fair;
+pub mod fair;
 pub mod fd;
 pub mod fork;
 #[cfg_attr(all(test, feature = "loom"), path = "../models/futex.rs")]
@@ -33,7 +33,7 @@ pub(crate) fn checked<T: PartialOrd + Default>(result: T) -> io::Result<T> {
 }
 
 /// Starts a thread that takes no signals, so that they reach the thread that can act on them.
-pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     // SAFETY: both sets are plain data on this stack, and the mask is put back before returning.
     unsafe {
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
@@ -68,7 +68,8 @@ pub(crate) fn is_main_thread() -> bool {
 }
 
 /// Tells live threads apart.
-pub(crate) fn thread_id() -> usize {
+#[inline]
+pub fn thread_id() -> usize {
     // SAFETY: it takes no argument and cannot fail.
     unsafe { libc::pthread_self() as usize }
 }

@@ -3,6 +3,7 @@
 //! The peer can write anything there at any time. So nothing read from shared memory is trusted or read twice.
 #![allow(unsafe_code)]
 
+pub mod board;
 mod host;
 mod life;
 mod mailbox;

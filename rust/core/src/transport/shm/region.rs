@@ -72,6 +72,11 @@ impl Bytes {
     }
 
     #[inline]
+    pub fn address(&self, at: usize) -> *const u8 {
+        self.0.wrapping_add(at)
+    }
+
+    #[inline]
     pub fn prefetch(&self, at: usize) {
         copy::prefetch(self.0.wrapping_add(at));
     }

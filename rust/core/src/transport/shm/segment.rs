@@ -26,7 +26,7 @@ const WAITERS: u32 = THREAD | WATCH;
 /// Two cache lines, because the hardware fetches them in pairs.
 #[derive(Default)]
 #[repr(C, align(128))]
-struct Line<T>(T);
+pub(super) struct Line<T>(pub T);
 
 /// What one side publishes.
 #[derive(Default)]

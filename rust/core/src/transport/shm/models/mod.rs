@@ -1,6 +1,8 @@
 //! The real ring and wake-up code under loom, which tries the orders and stale reads that the memory model
 //! allows. `region.rs` here, and the modules in the crate's `models`, take the places of those of the same names.
 
+mod board;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 

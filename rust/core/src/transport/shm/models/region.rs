@@ -65,6 +65,11 @@ impl Bytes {
         unsafe { &*self.cell(at) }
     }
 
+    /// There is no address to give.
+    pub fn address(&self, _at: usize) -> *const u8 {
+        std::ptr::null()
+    }
+
     pub fn prefetch(&self, _at: usize) {}
 
     pub fn populate(&self, _at: usize, _len: usize) {}

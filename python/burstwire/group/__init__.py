@@ -1,0 +1,174 @@
+"""Groups of processes, with collectives that outlive a dead rank."""
+
+import array
+import hashlib
+import operator
+from collections.abc import Sequence
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Self
+
+from burstwire import _core
+from burstwire._waiting import Deadline
+from burstwire.errors import AuthError, Error, PeerLost
+from burstwire.group._join import join, read_options
+from burstwire.group._launcher import find_seat
+from burstwire.group._mesh import Mesh
+from burstwire.group._rendezvous import name_ranks
+
+__all__ = ["Group"]
+
+#: The length that a rank announces for an object that it could not pickle.
+_NO_OBJECT = -1
+
+
+class Group(_core.Group):
+    """Processes with the ranks 0 to `size` - 1. Every rank makes the same collective calls in the same order.
+
+    Rank 0 listens on `address`, and the others wait for it. What is left out comes from the variables of torchrun,
+    mpirun or srun. The options are those of `connect`. `timeout` is for joining; each call has its own.
+    """
+
+    _mesh: Mesh
+    _splits: int
+
+    def __new__(
+        cls,
+        address: str | None = None,
+        *,
+        rank: int | None = None,
+        size: int | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Self:
+        deadline, seat = Deadline(timeout), find_seat(address, rank, size)
+        return cls._formed(*join(seat, read_options(options), deadline), deadline)
+
+    @classmethod
+    def _of(cls, mesh: Mesh, membership: _core.Membership) -> Self:
+        group = super().__new__(cls, membership)
+        group._mesh, group._splits = mesh, 0
+        return group
+
+    @classmethod
+    def _formed(cls, mesh: Mesh, membership: _core.Membership, deadline: Deadline) -> Self:
+        """After the barrier every rank has a link, so its death will be seen. A loss is left to the first call."""
+        group = cls._of(mesh, membership)
+        try:
+            with suppress(PeerLost):
+                group.barrier(timeout=max(deadline.left(), mesh.runtime.limits.peer_timeout))
+        except BaseException:
+            group.abort()
+            raise
+        return group
+
+    def _subgroup(self, name: str, ranks: Sequence[int]) -> Self:
+        """Every rank in the list gives the same arguments. The name is new for each subgroup of this group."""
+        context, members = self._identity()
+        digest = hashlib.sha256(f"{context} {name}".encode()).digest()
+        membership = self._mesh.native.group(
+            int.from_bytes(digest[:8], "little"), [members[rank] for rank in ranks]
+        )
+        return self._of(self._mesh, membership)
+
+    def split(self, color: int | None, key: int = 0, *, timeout: float | None = None) -> Self | None:
+        """A new group of the ranks that give the same `color`, in the order of their keys. None joins none."""
+        try:
+            own = array.array("q", [color is not None, operator.index(color or 0), operator.index(key)])
+        except (TypeError, OverflowError):
+            self._refuse()
+            raise ValueError(f"color={color!r} and key={key!r} must be integers of 64 bits") from None
+        table = own * self.size
+        self.all_gather(table, own, timeout=timeout)
+        self._splits += 1
+        alike = [rank for rank in range(self.size) if table[3 * rank : 3 * rank + 2] == own[:2]]
+        ranks = sorted(alike, key=lambda rank: table[3 * rank + 2])
+        return None if color is None else self._subgroup(f"split {self._splits} {own[1]}", ranks)
+
+    def shrink(self, *, timeout: float | None = None) -> Self:
+        """Close this group, and return a new one of the survivors, in their old order. Every survivor calls it."""
+        return self._of(self._mesh, self._shrink(timeout))
+
+    def _pack(self, obj: object) -> tuple[bytes, Exception | None]:
+        if not self._mesh.is_trusted:
+            raise AuthError(
+                f"rank {self.rank} of {self.size}: objects are unpickled only in a group that has a secret, "
+                "or that is all one user's on shared memory; give every rank the same `secret` or BURSTWIRE_SECRET"
+            )
+        try:
+            return _core.pack_object(obj), None
+        except Exception as error:
+            return b"", error
+
+    def _check_packed(self, lengths: Sequence[int], ranks: Sequence[int], error: Exception | None) -> None:
+        if error:
+            raise error
+        if failed := [rank for rank, length in zip(ranks, lengths, strict=True) if length < 0]:
+            raise ValueError(
+                f"rank {self.rank} of {self.size}: {name_ranks(failed)} could not pickle the object"
+            )
+
+    def broadcast_object(self, obj: object, src: int = 0, *, timeout: float | None = None) -> Any:
+        """Return the object of rank `src` on every rank. That rank gets its own back, and not a copy."""
+        deadline, is_source = Deadline(timeout), src == self.rank
+        packed, error = self._pack(obj if is_source else None)
+        length = array.array("q", [_NO_OBJECT if error else len(packed)])
+        self.broadcast(length, src, timeout=deadline.left())
+        self._check_packed(length, [src], error)
+        buffer = packed if is_source else self._room(length[0])
+        self.broadcast(buffer, src, timeout=deadline.left())
+        return obj if is_source else _core.unpack_object(buffer)
+
+    def all_gather_object(self, obj: object, *, timeout: float | None = None) -> list[Any]:
+        """Return every rank's object, in the order of the ranks. Each is a copy, this rank's too."""
+        deadline, (packed, error) = Deadline(timeout), self._pack(obj)
+        lengths = array.array("q", [_NO_OBJECT if error else len(packed)]) * self.size
+        self.all_gather(lengths, lengths[:1], timeout=deadline.left())
+        self._check_packed(lengths, range(self.size), error)
+        longest = max(lengths)
+        room = memoryview(self._room(longest * self.size))
+        own = room[self.rank * longest :][:longest]
+        own[: len(packed)] = packed
+        self.all_gather(room, own, timeout=deadline.left())
+        return [_core.unpack_object(room[rank * longest :][:length]) for rank, length in enumerate(lengths)]
+
+    def _room(self, length: int) -> bytearray:
+        try:
+            return bytearray(length)
+        except MemoryError:
+            self._refuse()
+            raise
+
+    def stats(self) -> dict[str, int]:
+        """Counters by name: the group's own, and those of the endpoint that it shares with its subgroups."""
+        return self._mesh.runtime.stats() | self._counters() | {"links": self._mesh.native.link_count()}
+
+    def close(self, *, timeout: float | None = None) -> None:
+        """Finish the collectives and sends that were started, and leave. A call of another rank that needs this one then raises."""
+        deadline = Deadline(timeout)
+        try:
+            self._close(timeout)
+        except PeerLost:
+            self._mesh.close_if_unused(deadline.left())
+            raise
+        self._mesh.close_if_unused(deadline.left())
+
+    def abort(self) -> None:
+        """Leave at once. The other ranks get `PeerLost`."""
+        self._abort()
+        with suppress(Error):
+            self._mesh.close_if_unused(1.0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, value: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if _core.has_failed(kind, value):
+            self.abort()
+        else:
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<burstwire.Group, rank {self.rank} of {self.size}{', closed' if self.closed else ''}>"

@@ -1,0 +1,114 @@
+"""The Python half of a mesh. On the connection manager's thread, it dials and accepts the links that groups need."""
+
+import hmac
+from contextlib import suppress
+
+from burstwire import _core, _log, address
+from burstwire._node.dial import Target
+from burstwire._node.runtime import Runtime
+from burstwire.errors import Error
+from burstwire.group._rendezvous import Rendezvous, Roster
+from burstwire.listener import Listener
+
+_LINK = b"burstwire link "
+#: A link that is not urgent is dialled after this many seconds, unless the other end has by then.
+_PATIENCE = 0.02
+
+
+class _Dial:
+    def __init__(self, native: _core.Mesh, member: int) -> None:
+        self._native, self._member = native, member
+
+    def established(self, connection: _core.Connection) -> None:
+        self._native.attach(self._member, connection)
+
+    def failed(self, error: Exception) -> None:
+        _log.info("rank %d counts as having left its group: %s", self._member, error)
+        self._native.give_up(self._member)
+
+
+class Mesh:
+    """Its endpoint keeps it, and closes once its last group has."""
+
+    def __init__(
+        self, runtime: Runtime, listener: Listener, native: _core.Mesh, roster: Roster, rank: int
+    ) -> None:
+        self.runtime, self.native, self.is_trusted = runtime, native, roster.is_trusted
+        self._listener, self._addresses = listener, roster.addresses
+        self._password, self._rank = _LINK + roster.key.to_bytes(8, "little"), rank
+        #: When each member that is wanted is to be dialled.
+        self._due: dict[int, float] = {}
+        #: On rank 0, it answers those that come too late.
+        self.rendezvous: Rendezvous | None = None
+
+    @classmethod
+    def start(
+        cls, runtime: Runtime, listener: Listener, roster: Roster, rank: int
+    ) -> "tuple[Mesh, _core.Membership]":
+        native, membership = _core.Mesh.start(
+            runtime.core, rank, roster.hosts, roster.pigeonholes, roster.key
+        )
+        for member in roster.lost:
+            native.lose(member)
+        mesh = cls(runtime, listener, native, roster, rank)
+        runtime.before_close = mesh._before_close
+        runtime.driver.service = mesh._serve
+        runtime.core.wake()
+        return mesh, membership
+
+    def _address(self, member: int) -> address.Address:
+        """A rank that has reached rank 0 by loopback is on that host."""
+        where = address.parse(self._addresses[member])
+        return (
+            where._replace(host=address.parse(self._addresses[0]).host)
+            if address.is_loopback(where.host)
+            else where
+        )
+
+    def _serve(self, now: float) -> float | None:
+        for member, is_urgent in self.native.take_wanted():
+            self._due[member] = now if is_urgent else now + _PATIENCE
+        if self.runtime.closed or self.native.is_over:
+            self.native.halt()
+            self.runtime.driver.service = self.runtime.before_close = None
+            self._listener._backlog.closed = True
+            self._listener._hold.release()
+            return None
+        while conn := self._listener._backlog.take(lambda conn: conn):
+            password, member = conn.private_data[:-2], int.from_bytes(conn.private_data[-2:], "little")
+            if hmac.compare_digest(password, self._password):
+                self.native.attach(member, conn)
+            elif self.rendezvous:
+                self.rendezvous.admit(conn)
+            else:
+                conn._close_quietly()
+        for member in [member for member, due in self._due.items() if due <= now]:
+            del self._due[member]
+            if self.native.lacks_link(member):
+                self._dial(member, now)
+        return min(self._due.values(), default=None)
+
+    def _dial(self, member: int, now: float) -> None:
+        outcome = _Dial(self.native, member)
+        try:
+            target = Target.at(self._address(member), None, self._password + self._rank.to_bytes(2, "little"))
+            self.runtime.manager.connect(*target, outcome, now)
+        except Error as error:
+            outcome.failed(error)
+        # The manager's timers have run for this round already.
+        self.runtime.core.wake()
+
+    def _before_close(self, is_clean: bool) -> None:
+        if is_clean:
+            self.native.close(None)
+        self.native.halt()
+
+    def close_if_unused(self, timeout: float | None) -> None:
+        """After a group's close: if that was the last, waits for the delivery and frees the port."""
+        if not (self.runtime.core.inherited or self.native.is_in_use):
+            try:
+                self.native.close(timeout)
+            finally:
+                # The mesh has said which of the losses matter.
+                with suppress(Error):
+                    self.runtime.close(timeout)

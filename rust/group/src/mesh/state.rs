@@ -1,0 +1,585 @@
+//! What the mesh knows: its groups, who has died or left, and which groups are broken.
+//!
+//! Deaths and faults are gossip. Each is passed on over every link, and a new link starts with all of them. Every member
+//! keeps a link to the next living one, so that the survivors stay connected and every death has a witness.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use borsh::BorshDeserialize;
+use burstwire_core::Error as CoreError;
+use burstwire_core::connection::Connection;
+use burstwire_core::sys::time::{Clock, MILLISECOND, NEVER, SECOND};
+use burstwire_core::wake::wait::Step;
+
+use super::agreement::Agreement;
+use super::links::{Links, Read};
+use super::mail::{Mail, Request, Stage, Violation};
+use super::notice::{Channel, Notice};
+use crate::call::Numbered;
+use crate::error::ranks;
+use crate::fault::{Cause, Fault};
+use crate::task::Slot;
+use crate::{Error, Group, Id, Outcome, Span};
+
+/// A call that has waited this long asks the member that it waits for whether that has left, or makes another call.
+pub const FIRST_PROBE: u64 = 250 * MILLISECOND;
+pub const NEXT_PROBE: u64 = SECOND;
+/// After a timeout, the members have this long to say that they had made the call.
+const ROLL_CALL: u64 = 250 * MILLISECOND;
+/// How many groups' faults, closes and agreements are remembered.
+pub const REMEMBERED: usize = 4096;
+/// The most messages that one link moves before the others get their turn.
+const BURST: usize = 64;
+
+pub enum Verdict {
+    Sound,
+    RollCall(u64),
+    Broken(Error),
+}
+
+pub(super) struct Entry {
+    pub group: Arc<Group>,
+    /// The members that have said that they have closed it.
+    left: BTreeSet<Id>,
+    /// Those that a tagged message has gone to.
+    sent_to: BTreeSet<Id>,
+    /// Whoever waits for its close.
+    closers: Vec<Arc<Slot>>,
+}
+
+/// A map by context that forgets its oldest entries.
+pub(super) struct Recent<T> {
+    pub entries: BTreeMap<u64, T>,
+    order: VecDeque<u64>,
+}
+
+impl<T> Default for Recent<T> {
+    fn default() -> Self {
+        Self { entries: BTreeMap::new(), order: VecDeque::new() }
+    }
+}
+
+impl<T> Recent<T> {
+    pub fn entry(&mut self, context: u64, make: impl FnOnce() -> T) -> &mut T {
+        if !self.entries.contains_key(&context) {
+            self.order.push_back(context);
+            if self.order.len() > REMEMBERED {
+                self.order.pop_front().map(|oldest| self.entries.remove(&oldest));
+            }
+        }
+        self.entries.entry(context).or_insert_with(make)
+    }
+}
+
+pub struct State {
+    pub(super) me: Id,
+    size: usize,
+    clock: Clock,
+    pub(super) mail: Mail,
+    pub(super) groups: BTreeMap<u64, Entry>,
+    pub(super) closed: Recent<()>,
+    /// With what is known of the cause.
+    dead: BTreeMap<Id, String>,
+    /// With the time at which each was first heard of.
+    faults: Recent<(Fault, u64)>,
+    pub(super) agreements: Recent<Agreement>,
+    /// What has yet to be passed on.
+    has_new_deaths: bool,
+    new_faults: BTreeSet<u64>,
+    /// Something has changed for `settle` to act on.
+    pub has_news: bool,
+    /// When the requests are next looked over.
+    pub(super) due: u64,
+    /// Why nothing works any more.
+    pub(super) halted: Option<Error>,
+    /// Every group has been closed, and so has every link.
+    pub(super) is_over: bool,
+}
+
+impl State {
+    pub(super) fn new(me: Id, size: usize, clock: Clock, links: Links) -> Self {
+        let (groups, closed, dead, faults, agreements, has_new_deaths, new_faults, has_news, halted, is_over) =
+            Default::default();
+        let mail = Mail::new(links);
+        Self {
+            me,
+            size,
+            clock,
+            mail,
+            groups,
+            closed,
+            dead,
+            faults,
+            agreements,
+            has_new_deaths,
+            new_faults,
+            has_news,
+            due: NEVER,
+            halted,
+            is_over,
+        }
+    }
+
+    pub(super) fn add(&mut self, group: &Arc<Group>) {
+        let (left, sent_to, closers) = Default::default();
+        self.groups.insert(group.context, Entry { group: group.clone(), left, sent_to, closers });
+        self.has_news = true;
+    }
+
+    pub fn is_open(&self, context: u64) -> bool {
+        self.groups.contains_key(&context)
+    }
+
+    pub fn has_left(&self, context: u64, id: Id) -> bool {
+        self.mail.links.is_gone(id) || self.groups.get(&context).is_some_and(|entry| entry.left.contains(&id))
+    }
+
+    /// On the call of this number. A tagged message counts as coming after all calls.
+    pub fn verdict(&self, group: &Group, number: u64) -> Verdict {
+        let dead = if self.dead.is_empty() {
+            Vec::new()
+        } else {
+            ranks(&group.members, |id| self.dead.contains_key(&id))
+        };
+        let fault = self.faults.entries.get(&group.context).filter(|(fault, _)| number >= fault.number);
+        Verdict::Broken(match (&self.halted, dead.first(), fault) {
+            (Some(error), ..) => error.clone(),
+            (_, _, Some((Fault { cause: Cause::Left(id), .. }, _))) if *id == self.me => Error::CLOSED,
+            (_, Some(&first), _) => Error::lost(dead, &self.dead[&group.members[first]]),
+            (_, _, Some((fault, heard_at))) => {
+                let is_open =
+                    matches!(fault.cause, Cause::Timeout(_)) && fault.present.len() < group.members.len();
+                if is_open && self.clock.now() < heard_at + ROLL_CALL {
+                    return Verdict::RollCall(heard_at + ROLL_CALL);
+                }
+                fault.error(&group.members)
+            }
+            _ => return Verdict::Sound,
+        })
+    }
+
+    /// Breaks a group, unless it is broken already.
+    pub fn raise(&mut self, context: u64, number: u64, cause: Cause) {
+        self.on_fault(context, Fault { number, finder: self.me, cause, present: BTreeSet::new() });
+    }
+
+    fn on_fault(&mut self, context: u64, mut heard: Fault) {
+        let (is_new, now) = (!self.faults.entries.contains_key(&context), self.clock.now());
+        let (fault, _) = self.faults.entry(context, || (heard.clone(), now));
+        let before = (fault.number, fault.present.len());
+        // Two may cross. All members then fail the calls of both, for the cause that each has heard first.
+        if heard.number < fault.number {
+            std::mem::swap(fault, &mut heard);
+        } else if heard.number == fault.number {
+            fault.present.append(&mut heard.present);
+        }
+        let has_made_call =
+            self.groups.get(&context).is_some_and(|entry| entry.group.has_started(fault.number));
+        if is_new || before.0 != fault.number {
+            fault
+                .present
+                .extend((has_made_call && matches!(fault.cause, Cause::Timeout(_))).then_some(self.me));
+        }
+        if is_new || before != (fault.number, fault.present.len()) {
+            self.new_faults.insert(context);
+            self.has_news = true;
+        }
+    }
+
+    pub(super) fn on_death(&mut self, id: Id, why: &str, ending: &CoreError) {
+        if id == self.me {
+            let why = "the other ranks have given this one up, since it fell silent or a link to it failed";
+            return self.halt(Error::Lost { ranks: Vec::new(), text: why.into() });
+        }
+        if self.dead.insert(id, why.into()).is_none() {
+            self.has_new_deaths = true;
+            // If it lives after all, it must not take the end of the link for our death.
+            let deaths = self.deaths();
+            self.mail.links.tell(id, &deaths);
+            self.on_gone(id, ending);
+        }
+    }
+
+    pub(super) fn on_gone(&mut self, id: Id, ending: &CoreError) {
+        self.mail.links.forget(id, ending);
+        self.mail.on_gone(id);
+        self.has_news = true;
+    }
+
+    pub(super) fn halt(&mut self, error: Error) {
+        self.halted.get_or_insert(error);
+        for id in self.mail.links.peers.keys().copied().collect::<Vec<_>>() {
+            self.on_gone(id, &CoreError::CLOSED);
+        }
+        self.has_news = true;
+    }
+
+    fn deaths(&self) -> Notice {
+        Notice::Dead { members: self.dead.keys().copied().collect() }
+    }
+
+    fn tell_fault(&mut self, id: Id, context: u64) {
+        if let Some((fault, _)) = self.faults.entries.get(&context) {
+            self.mail.links.tell(id, &Notice::Fault { context, fault: fault.clone() });
+        }
+    }
+
+    pub(super) fn attach(&mut self, id: Id, connection: &Arc<Connection>) {
+        if self.is_over || self.halted.is_some() || id == self.me || id as usize >= self.size {
+            return connection.close_quietly();
+        }
+        let deaths = self.deaths();
+        if self.mail.links.attach(id, connection, &deaths) {
+            self.faults
+                .entries
+                .keys()
+                .copied()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|context| self.tell_fault(id, context));
+        }
+    }
+
+    /// Starts a send to `peer`, or a receive. Returns the number of the request.
+    pub fn post(
+        &mut self,
+        group: &Group,
+        peer: Option<Id>,
+        is_send: bool,
+        channel: Channel,
+        span: Span,
+        slot: &Arc<Slot>,
+    ) -> u64 {
+        let (context, is_tagged, began_at) = (group.context, channel.call().is_none(), self.clock.now());
+        let is_troubled = group.is_troubled.load(Relaxed);
+        let refusal = match self.groups.get_mut(&context) {
+            Some(_) if !is_tagged => None,
+            Some(entry) if !group.is_closed() => {
+                entry.sent_to.extend(peer.filter(|_| is_send));
+                match (is_send && is_troubled).then(|| self.verdict(group, u64::MAX)) {
+                    Some(Verdict::Broken(error)) => Some(error),
+                    _ => peer.filter(|&id| is_send && self.has_left(context, id)).map(|id| {
+                        Error::lost(ranks(&group.members, |member| member == id), "it has left the group")
+                    }),
+                }
+            }
+            _ => Some(Error::CLOSED),
+        };
+        if let Some(error) = refusal {
+            slot.finish(Err(error));
+            return 0;
+        }
+        if let (Some(id), Some(call)) =
+            (peer.filter(|&id| is_send && is_troubled && self.has_left(context, id)), channel.call())
+        {
+            self.raise(context, call.number, Cause::Left(id));
+            return 0;
+        }
+        // Both ends of a collective's message want the link, and only the lower one dials at once.
+        peer.inspect(|&id| self.mail.links.want(id, if is_tagged { is_send } else { self.me < id }));
+        let (members, stage) = (group.members.clone(), if is_send { Stage::Offered } else { Stage::Posted });
+        let number = self.mail.post(Request {
+            context,
+            members,
+            channel,
+            peer,
+            span,
+            slot: slot.clone(),
+            stage,
+            began_at,
+        });
+        if !slot.is_done() {
+            self.due = self.due.min(began_at + FIRST_PROBE);
+            self.has_news |= is_troubled || group.members.len() == 1;
+        }
+        number
+    }
+
+    pub fn cancel(&mut self, request: u64, error: Error) {
+        self.mail.cancel(request, error);
+    }
+
+    pub fn probe(&mut self, id: Id, context: u64, call: Option<Numbered>) {
+        if self.mail.links.peer(id).is_flushed() {
+            self.mail.links.tell(id, &Notice::Waiting { context, call });
+        }
+    }
+
+    /// The member that a request waits for. A receive from any waits for the first that has not left.
+    fn awaited(&self, request: &Request) -> Option<Id> {
+        let is_there = |id: &Id| *id != self.me && !self.has_left(request.context, *id);
+        request.peer.or_else(|| request.members.iter().copied().find(is_there))
+    }
+
+    pub(super) fn keep_time(&mut self) {
+        let now = if self.due == NEVER { return } else { self.clock.now() };
+        if now < self.due {
+            return;
+        }
+        let (mut probes, mut is_any_young) = (BTreeMap::new(), false);
+        for request in self.mail.requests.values() {
+            is_any_young |= now < request.began_at + NEXT_PROBE;
+            if let Some(id) = self.awaited(request).filter(|_| now >= request.began_at + FIRST_PROBE) {
+                let call = request.channel.call();
+                probes.insert((id, request.context, call.is_some()), call);
+            }
+        }
+        probes.into_iter().for_each(|((id, context, _), call)| self.probe(id, context, call));
+        self.due = if self.mail.requests.is_empty() {
+            NEVER
+        } else {
+            now + if is_any_young { FIRST_PROBE } else { NEXT_PROBE }
+        };
+        // A roll call may have ended.
+        self.has_news |= !self.faults.entries.is_empty();
+    }
+
+    /// Compares a member's call with ours of the same number, if we have made that.
+    fn compare(&mut self, other: Id, context: u64, theirs: Option<Numbered>) {
+        if let Some(theirs) = theirs
+            && let Some(signature) =
+                self.groups.get(&context).and_then(|entry| entry.group.signature(theirs.number))
+            && !signature.matches(theirs.signature)
+        {
+            self.raise(
+                context,
+                theirs.number,
+                Cause::Mismatch { ours: Numbered { signature, ..theirs }, other, theirs },
+            );
+        }
+    }
+
+    fn on_letter(
+        &mut self,
+        from: Id,
+        context: u64,
+        channel: Channel,
+        offer: Option<(u64, u64)>,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
+        self.compare(from, context, channel.call());
+        let is_wanted = match self.groups.get(&context) {
+            Some(entry) => channel.call().is_some() || !entry.group.is_closed(),
+            None => !self.closed.entries.contains_key(&context),
+        };
+        self.mail.arrive(from, (context, channel), offer, payload, is_wanted)
+    }
+
+    fn on_notice(&mut self, from: Id, link: u64, mut bytes: &[u8]) -> Result<(), Violation> {
+        match Notice::deserialize(&mut bytes).map_err(|_| "a notice cannot be read")? {
+            Notice::Eager { context, channel } => self.on_letter(from, context, channel, None, bytes)?,
+            Notice::Offer { context, channel, request, len } => {
+                self.on_letter(from, context, channel, Some((request, len)), &[])?
+            }
+            Notice::Accept { request } => self.mail.on_accept(from, request),
+            Notice::Refuse { request } => {
+                if self.mail.standing(from, request).is_some() {
+                    self.mail.fail(request, from);
+                }
+            }
+            Notice::Withdraw { request } => self.mail.on_withdraw(from, request)?,
+            Notice::Body { request } => {
+                if self.mail.links.peer(from).reading(request).is_some() {
+                    return Err("it has sent a body twice");
+                }
+                let landing = self.mail.landing(from, request)?;
+                self.mail.links.peer(from).links.get_mut(&link).map(|link| link.aim(landing));
+            }
+            Notice::Credit { bytes } => self.mail.on_credit(from, bytes),
+            Notice::Waiting { context, .. } if self.closed.entries.contains_key(&context) => {
+                self.mail.links.tell(from, &Notice::Closed { context });
+            }
+            Notice::Waiting { context, call } => self.compare(from, context, call),
+            Notice::Closed { context } => {
+                self.has_news |= self.groups.get_mut(&context).is_some_and(|entry| entry.left.insert(from));
+            }
+            Notice::Dead { members } => {
+                for id in members.into_iter().filter(|&id| (id as usize) < self.size).collect::<Vec<_>>() {
+                    if !self.dead.contains_key(&id) {
+                        self.on_death(id, "another rank has seen it die or fall silent", &CoreError::CLOSED);
+                    }
+                }
+            }
+            Notice::Fault { context, mut fault } => {
+                fault.present.retain(|&id| (id as usize) < self.size);
+                self.on_fault(context, fault);
+            }
+            Notice::Vote { context } => self.on_vote(from, context, true),
+            Notice::Ask { context } => self.on_vote(from, context, false),
+            Notice::Decide { context, members } => self.on_decision(context, members),
+        }
+        Ok(())
+    }
+
+    /// Moves what a link can. Returns whether it has more to do.
+    pub(super) fn step(&mut self, id: Id, number: u64, buffer: &mut Vec<u8>) -> bool {
+        let mut has_more = true;
+        for _ in 0..BURST {
+            match self.mail.links.peer(id).write() {
+                Step::Done(body) => body.into_iter().for_each(|request| self.mail.on_sent(request)),
+                step => {
+                    has_more = step != Step::Blocked;
+                    break;
+                }
+            }
+        }
+        self.has_news |= self.groups.is_empty();
+        for _ in 0..BURST {
+            let peer = self.mail.links.peer(id);
+            let is_flooded = peer.is_flooded();
+            let Some(link) = peer.links.get_mut(&number) else { return false };
+            let had_spoken = link.has_spoken;
+            let handled = match link.read() {
+                _ if is_flooded => Err("it does not read"),
+                Ok(Step::Blocked) => return has_more,
+                Ok(Step::Moved(_) | Step::Committed) => return true,
+                Ok(Step::Done(Read::Body { request, len })) => self.mail.on_body(id, request, len),
+                Ok(Step::Done(Read::Notice(bytes))) => {
+                    bytes.clone_into(buffer);
+                    link.has_spoken = true;
+                    self.on_notice(id, number, buffer)
+                }
+                Err(CoreError::TooSmall { .. }) => Err("a message is too long"),
+                Err(error) => {
+                    self.on_end(id, number, had_spoken, &error);
+                    return false;
+                }
+            };
+            if let Err(what) = handled {
+                let why = format!("it broke the protocol: {what}");
+                self.on_death(id, &why, &CoreError::lost(&why));
+            }
+        }
+        true
+    }
+
+    fn on_end(&mut self, id: Id, number: u64, had_spoken: bool, error: &CoreError) {
+        match error {
+            CoreError::Lost(why) if had_spoken => self.on_death(id, why, error),
+            CoreError::Lost(_) | CoreError::Ended => {
+                self.mail.links.detach(id, number, error);
+                if self.mail.links.peer(id).links.is_empty() {
+                    self.on_gone(id, error);
+                }
+            }
+            _ => self.halt(error.clone().into()),
+        }
+    }
+
+    /// Ends the calls that a thread is blocked in, and the receives. `slot` is finished once the rest is over.
+    pub fn close(&mut self, context: u64, slot: &Arc<Slot>) {
+        let Some(entry) = self.groups.get_mut(&context) else { return slot.finish(Ok(Outcome::Nothing)) };
+        entry.closers.push(slot.clone());
+        let is_ended = |request: &Request| {
+            request.context == context && !(request.is_send() && request.slot.is_transfer())
+        };
+        let requests = self
+            .mail
+            .requests
+            .iter()
+            .filter(|(_, request)| is_ended(request) && request.channel.call().is_none());
+        for number in requests.map(|(number, _)| *number).rev().collect::<Vec<_>>() {
+            self.mail.cancel(number, Error::CLOSED);
+        }
+        self.mail.turn_all_away(context, false);
+        self.has_news = true;
+    }
+
+    /// Acts on what has changed. Returns whether anything had.
+    pub(super) fn settle(&mut self) -> bool {
+        self.has_news |=
+            self.mail.has_finished && self.groups.values().any(|entry| !entry.closers.is_empty());
+        let has_changed =
+            std::mem::take(&mut self.mail.has_finished) || self.has_news || !self.mail.faults.is_empty();
+        loop {
+            std::mem::take(&mut self.mail.faults)
+                .into_iter()
+                .for_each(|(context, number, cause)| self.raise(context, number, cause));
+            if !std::mem::take(&mut self.has_news) {
+                return has_changed;
+            }
+            self.gossip();
+            self.fail_hopeless_requests();
+            self.advance_agreements();
+            self.finish_closes();
+        }
+    }
+
+    fn gossip(&mut self) {
+        let (deaths, faults) = (
+            std::mem::take(&mut self.has_new_deaths).then(|| self.deaths()),
+            std::mem::take(&mut self.new_faults),
+        );
+        for id in if deaths.is_some() || !faults.is_empty() { self.mail.links.linked() } else { Vec::new() } {
+            deaths.iter().for_each(|deaths| self.mail.links.tell(id, deaths));
+            faults.iter().for_each(|&context| self.tell_fault(id, context));
+        }
+        let successors = (1..self.size).map(|step| ((self.me as usize + step) % self.size) as Id);
+        if let Some(next) = successors.into_iter().find(|&id| !self.mail.links.is_gone(id))
+            && self.halted.is_none()
+            && !self.groups.is_empty()
+        {
+            self.mail.links.want(next, false);
+        }
+        let is_any_gone = self.mail.links.peers.values().any(|peer| peer.is_gone);
+        for (context, Entry { group, left, .. }) in &self.groups {
+            let has_lost = || is_any_gone && group.members.iter().any(|&id| self.mail.links.is_gone(id));
+            if self.halted.is_some()
+                || !left.is_empty()
+                || self.faults.entries.contains_key(context)
+                || has_lost()
+            {
+                group.alert();
+            }
+        }
+    }
+
+    fn fail_hopeless_requests(&mut self) {
+        // The latest go first, so that none is given the letter of one that has just been cancelled.
+        for number in self.mail.requests.keys().rev().copied().collect::<Vec<_>>() {
+            let Some(request) = self.mail.requests.get(&number) else { continue };
+            let Some(Entry { group, .. }) = self.groups.get(&request.context) else { continue };
+            let is_tagged = request.channel.call().is_none();
+            match (is_tagged && group.is_troubled.load(Relaxed)).then(|| self.verdict(group, u64::MAX)) {
+                Some(Verdict::Broken(error)) => self.mail.cancel(number, error),
+                _ => match self.awaited(request) {
+                    Some(id) if self.has_left(request.context, id) => self.mail.fail(number, id),
+                    Some(_) => {}
+                    None => {
+                        let others = ranks(&request.members, |id| id != self.me);
+                        self.mail.cancel(number, Error::lost(others, "no other rank is left in the group"));
+                    }
+                },
+            }
+        }
+    }
+
+    fn finish_closes(&mut self) {
+        let is_quiet = |context: u64| !self.mail.requests.values().any(|request| request.context == context);
+        let is_done = |(context, entry): &(&u64, &Entry)| {
+            !entry.closers.is_empty() && is_quiet(**context) && entry.group.retire()
+        };
+        for context in self.groups.iter().filter(is_done).map(|(context, _)| *context).collect::<Vec<_>>() {
+            let Some(Entry { group, sent_to, closers, .. }) = self.groups.remove(&context) else { continue };
+            self.closed.entry(context, || ());
+            self.mail.turn_all_away(context, true);
+            let lost = ranks(&group.members, |id| sent_to.contains(&id) && self.dead.contains_key(&id));
+            let result = match lost.is_empty() || group.has_told_loss.load(Relaxed) {
+                true => Ok(Outcome::Nothing),
+                false => Err(Error::lost(lost, "it may have died before it had all that was sent to it")),
+            };
+            closers.iter().for_each(|slot| slot.finish(result.clone()));
+        }
+        if !self.is_in_use() && !self.is_over && self.mail.links.peers.values().all(|peer| peer.is_flushed())
+        {
+            self.halt(Error::CLOSED);
+            self.is_over = true;
+        }
+    }
+
+    pub(super) fn is_in_use(&self) -> bool {
+        !self.groups.is_empty() || self.agreements.entries.values().any(Agreement::is_awaited)
+    }
+}
