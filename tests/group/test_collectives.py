@@ -34,13 +34,21 @@ def world(request):
         if request.param == "mixed hosts":
             needs.require_namespaces()
             hosts = stack.enter_context(netns.routed())
-            prefixes, address = [hosts[host].command() for host in LAYOUTS[request.param]], f"{hosts[0].ipv4}:7000"
+            prefixes, address = (
+                [hosts[host].command() for host in LAYOUTS[request.param]],
+                f"{hosts[0].ipv4}:7000",
+            )
         else:
             prefixes, address = [()] * 8, None
         processes = [stack.enter_context(Process(prefix, patience=100)) for prefix in prefixes]
-        world = Ranks(processes, address, secret=SECRET, transport="auto" if LAYOUTS[request.param] else "udp")
+        world = Ranks(
+            processes, address, secret=SECRET, transport="auto" if LAYOUTS[request.param] else "udp"
+        )
         world.run(split_by_size)
-        assert world.run(lambda group: group.stats()["hosts"]) == [len(set(LAYOUTS[request.param] or range(8)))] * 8
+        assert (
+            world.run(lambda group: group.stats()["hosts"])
+            == [len(set(LAYOUTS[request.param] or range(8)))] * 8
+        )
         yield world
 
 
@@ -88,7 +96,9 @@ def test_floats_have_the_same_bits_on_every_rank_and_in_every_run(world):
     first, *others = world.run(random_sums) + world.run(random_sums)
     assert all(other == first for other in others)
     for result in first:
-        parts = [np.random.default_rng(rank).standard_normal(len(result) // 4, np.float32) for rank in range(8)]
+        parts = [
+            np.random.default_rng(rank).standard_normal(len(result) // 4, np.float32) for rank in range(8)
+        ]
         np.testing.assert_allclose(np.frombuffer(result, np.float32), sum(parts), atol=1e-5)
 
 
@@ -109,15 +119,17 @@ def test_in_place_forms_and_inputs_that_are_strided_or_read_only(world):
         rank, table = group.rank, np.zeros((8, 50_000))
         table[rank] = rank
         group.all_gather(table, table[rank])
-        assert (table.T == range(8)).all()
+        assert (range(8) == table.T).all()
         group.reduce_scatter(table[rank], table)
         assert (table[rank] == 8 * rank).all()
         group.all_gather(evens := np.zeros((8, 2), int), np.array([rank, -1, rank, -1])[::2])
-        assert (evens.T == range(8)).all()
+        assert (range(8) == evens.T).all()
         group.broadcast(text := b"hello" if rank == 3 else bytearray(5), 3)
         assert text == b"hello"
-        group.all_to_all(rows := np.zeros((8, 3), int), np.full((8, 3), rank), [1] * 8, [1] * 8 if rank else None)
-        assert (rows.T == range(8)).all()
+        group.all_to_all(
+            rows := np.zeros((8, 3), int), np.full((8, 3), rank), [1] * 8, [1] * 8 if rank else None
+        )
+        assert (range(8) == rows.T).all()
 
     world.run(calls)
 

@@ -18,8 +18,18 @@ UFUNCS = {
     **{"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor},
 }
 _OPS = {"b": UFUNCS.keys() - {"avg"}, "f": {"sum", "avg", "prod", "min", "max"}, "c": {"sum", "avg", "prod"}}
-DTYPES = "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 c8 c16".split()
-KINDS = "barrier broadcast reduce all_reduce all_gather gather scatter reduce_scatter all_to_all".split()
+DTYPES = ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]
+KINDS = [
+    "barrier",
+    "broadcast",
+    "reduce",
+    "all_reduce",
+    "all_gather",
+    "gather",
+    "scatter",
+    "reduce_scatter",
+    "all_to_all",
+]
 
 
 def ops_for(dtype):
@@ -52,7 +62,9 @@ class Ranks:
     def __init__(self, processes, address=None, **options):
         self.processes, address = processes, address or free_address()
         size = len(processes)
-        for job in [each.start_in_main(join, address, rank, size, **options) for rank, each in enumerate(processes)]:
+        for job in [
+            each.start_in_main(join, address, rank, size, **options) for rank, each in enumerate(processes)
+        ]:
             job.result()
 
     def start(self, function, *args, ranks=None):
@@ -94,7 +106,7 @@ def reduced(size, dtype, count, op):
 
 
 def check(group, kind, dtype, count, op="sum", root=0, async_op=False):
-    """Runs one collective, compares it with NumPy, and returns the bytes that must be the same on every rank."""
+    """Runs one collective, compares it with NumPy, and returns what must be the same on every rank."""
     rank, size, root = group.rank, group.size, root % group.size
     own, out = (functools.partial(values, rank, dtype, op=op), functools.partial(np.zeros, dtype=dtype))
 
@@ -132,9 +144,13 @@ def check(group, kind, dtype, count, op="sum", root=0, async_op=False):
             expected = reduced(size, dtype, size * count, op)[rank * count :][:count]
         case "all_to_all":
             # With a root other than 0, the parts are uneven.
-            splits = [[count * ((root * (one + 2 * other) + 1) % 3) for other in range(size)] for one in range(size)]
+            splits = [
+                [count * ((root * (one + 2 * other) + 1) % 3) for other in range(size)] for one in range(size)
+            ]
             coming = [*map(operator.itemgetter(rank), splits)]
-            call(result := out(sum(coming)), own(sum(splits[rank])), *([coming, splits[rank]] if root else []))
+            call(
+                result := out(sum(coming)), own(sum(splits[rank])), *([coming, splits[rank]] if root else [])
+            )
             whole = gathered(lambda other: sum(splits[other]))
             parts = [np.split(whole[other], np.cumsum(splits[other]))[rank] for other in range(size)]
             expected = np.concatenate(parts)

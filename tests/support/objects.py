@@ -12,7 +12,7 @@ def construct(face, name, args, options):
 
 def pose_as_another_host():
     """From now on, `transport="auto"` passes shared memory over for this process's new endpoints."""
-    bw._transports.shm._host_identity = lambda: b""
+    bw._transports.shm.host_identity = lambda: b""
 
 
 def release(things):

@@ -14,7 +14,7 @@ def network_namespace() -> int:
     return os.stat("/proc/thread-self/ns/net").st_ino
 
 
-def _host_identity() -> bytes:
+def host_identity() -> bytes:
     """Equal only where abstract Unix sockets are shared. Empty if that cannot be known."""
     try:
         with open("/proc/sys/kernel/random/boot_id", "rb") as boot:
@@ -33,7 +33,7 @@ class SharedMemory(Transport):
 
     def __init__(self, core: _core.Endpoint) -> None:
         self._core = core
-        self.host = _host_identity()
+        self.host = host_identity()
 
     def obstacle(self, route: _core.Route | None) -> str | None:
         return "its keepalives need UDP, and the handshake ran over TCP" if route and route.is_tcp else None

@@ -5,7 +5,7 @@ import json
 import os
 from typing import Any, NoReturn
 
-from burstwire.cli import _common, _measure
+from burstwire.cli import _all_reduce, _common, _measure
 from burstwire.cli._common import Failure, say
 from burstwire.errors import ConfigError, Error
 from burstwire.params import Registry, _units
@@ -18,7 +18,9 @@ trip. Every byte is checked, and the checking is part of the figures.
 examples:
   burstwire perf
   burstwire perf --listen :7000 --secret-file ~/.burstwire-secret    # on node1
-  burstwire perf node1:7000 --secret-file ~/.burstwire-secret        # on node2"""
+  burstwire perf node1:7000 --secret-file ~/.burstwire-secret        # on node2
+  burstwire perf --all-reduce --ranks 4                              # a group on this host
+  srun burstwire perf --all-reduce                                   # or under mpirun or torchrun"""
 
 
 def add_parser(subparsers: _common.Subparsers) -> None:
@@ -31,6 +33,18 @@ def add_parser(subparsers: _common.Subparsers) -> None:
         "--listen", action="store_true", help="serve clients at ADDRESS, one at a time, until Ctrl-C"
     )
     mode.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument(
+        "--all-reduce",
+        "--allreduce",
+        action="store_true",
+        help="measure a group's all_reduce, alone or under a launcher",
+    )
+    parser.add_argument(
+        "--ranks",
+        metavar="N",
+        type=_common.quantity("count", 1, 1024),
+        help="with --all-reduce, start this many ranks on this host (default: 2, or the launcher's)",
+    )
     parser.add_argument(
         "--duration",
         metavar="TIME",
@@ -57,6 +71,13 @@ def add_parser(subparsers: _common.Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = _common.connection_options(args)
+    if (args.all_reduce and args.listen) or (args.ranks and (args.address or not args.all_reduce)):
+        raise ConfigError(
+            "--all-reduce takes --ranks or the address of rank 0, and no --listen; --ranks needs it"
+        )
+    if args.all_reduce:
+        _all_reduce.run(args.address, args.ranks, args.duration, options, as_json=args.json)
+        return 0
     if args.listen:
         if args.address is None:
             raise ConfigError("--listen needs an address, as in `burstwire perf --listen :7000`")

@@ -23,10 +23,10 @@ _NO_OBJECT = -1
 
 
 class Group(_core.Group):
-    """Processes with the ranks 0 to `size` - 1. Every rank makes the same collective calls in the same order.
+    """Processes with the ranks 0 to `size` - 1, which all make the same collective calls in the same order.
 
-    Rank 0 listens on `address`, and the others wait for it. What is left out comes from the variables of torchrun,
-    mpirun or srun. The options are those of `connect`. `timeout` is for joining; each call has its own.
+    Rank 0 listens on `address`, and the others wait for it. What is left out comes from the variables of
+    torchrun, mpirun or srun. The options are those of `connect`. `timeout` is for joining alone.
     """
 
     _mesh: Mesh
@@ -52,7 +52,7 @@ class Group(_core.Group):
 
     @classmethod
     def _formed(cls, mesh: Mesh, membership: _core.Membership, deadline: Deadline) -> Self:
-        """After the barrier every rank has a link, so its death will be seen. A loss is left to the first call."""
+        """After the barrier every rank has a link, so its death is seen. The first call reports a loss."""
         group = cls._of(mesh, membership)
         try:
             with suppress(PeerLost):
@@ -63,7 +63,7 @@ class Group(_core.Group):
         return group
 
     def _subgroup(self, name: str, ranks: Sequence[int]) -> Self:
-        """Every rank in the list gives the same arguments. The name is new for each subgroup of this group."""
+        """Every rank in the list gives the same arguments. Each subgroup needs a new name."""
         context, members = self._identity()
         digest = hashlib.sha256(f"{context} {name}".encode()).digest()
         membership = self._mesh.native.group(
@@ -72,7 +72,7 @@ class Group(_core.Group):
         return self._of(self._mesh, membership)
 
     def split(self, color: int | None, key: int = 0, *, timeout: float | None = None) -> Self | None:
-        """A new group of the ranks that give the same `color`, in the order of their keys. None joins none."""
+        """A new group of the ranks with the same `color`, in the order of their keys. None stays out."""
         try:
             own = array.array("q", [color is not None, operator.index(color or 0), operator.index(key)])
         except (TypeError, OverflowError):
@@ -86,14 +86,15 @@ class Group(_core.Group):
         return None if color is None else self._subgroup(f"split {self._splits} {own[1]}", ranks)
 
     def shrink(self, *, timeout: float | None = None) -> Self:
-        """Close this group, and return a new one of the survivors, in their old order. Every survivor calls it."""
+        """Close this group, and return one of the survivors, in their old order. They all call it."""
         return self._of(self._mesh, self._shrink(timeout))
 
     def _pack(self, obj: object) -> tuple[bytes, Exception | None]:
         if not self._mesh.is_trusted:
             raise AuthError(
                 f"rank {self.rank} of {self.size}: objects are unpickled only in a group that has a secret, "
-                "or that is all one user's on shared memory; give every rank the same `secret` or BURSTWIRE_SECRET"
+                "or that is all one user's on shared memory; "
+                "give every rank the same `secret` or BURSTWIRE_SECRET"
             )
         try:
             return _core.pack_object(obj), None
@@ -144,7 +145,7 @@ class Group(_core.Group):
         return self._mesh.runtime.stats() | self._counters() | {"links": self._mesh.native.link_count()}
 
     def close(self, *, timeout: float | None = None) -> None:
-        """Finish the collectives and sends that were started, and leave. A call of another rank that needs this one then raises."""
+        """Finish the collectives and sends that were started, and leave. Calls that need this rank raise."""
         deadline = Deadline(timeout)
         try:
             self._close(timeout)

@@ -57,7 +57,7 @@ def hello_of(runtime: Runtime, rank: int, size: int) -> Hello:
 
 
 def _own_address(seat: Seat) -> Address:
-    """A group that meets on loopback stays there. A name may mean loopback at rank 0 alone, so that takes every interface."""
+    """A group that meets on loopback stays there. A name may be loopback at rank 0 alone, so it means `*`."""
     host, port, _ = seat.address
     if host == "localhost":
         host = "127.0.0.1"
@@ -67,8 +67,8 @@ def _own_address(seat: Seat) -> Address:
 
 
 @contextmanager
-def _endpoint(seat: Seat, options: Options) -> Iterator[tuple[Runtime, Listener]]:
-    with pool.open_unshared(_own_address(seat), options) as runtime:
+def _endpoint(own: Address, seat: Seat, options: Options) -> Iterator[tuple[Runtime, Listener]]:
+    with pool.open_unshared(own, options) as runtime:
         try:
             yield runtime, Listener(runtime, 0 if seat.rank else seat.address.service, None, lambda: None)
         except Error:
@@ -80,11 +80,15 @@ def _endpoint(seat: Seat, options: Options) -> Iterator[tuple[Runtime, Listener]
 
 
 def join(
-    seat: Seat, options: Options, deadline: Deadline, announce: Callable[[int], None] = lambda port: None
+    seat: Seat,
+    options: Options,
+    deadline: Deadline,
+    own: Address | None = None,
+    announce: Callable[[int], None] = lambda port: None,
 ) -> tuple[Mesh, _core.Membership]:
-    """Rank 0 calls `announce` with its port once it listens."""
+    """`own` overrides the address to bind. Rank 0 calls `announce` with its port once it listens."""
     try:
-        with _endpoint(seat, options) as (runtime, listener):
+        with _endpoint(own or _own_address(seat), seat, options) as (runtime, listener):
             hello = hello_of(runtime, seat.rank, seat.size)
             if seat.rank:
                 return Mesh.start(
@@ -93,24 +97,13 @@ def join(
             announce(runtime.route.socket_address[1])
             rendezvous = Rendezvous(hello, listener.address)
             _gather(rendezvous, listener, seat.size, deadline)
-            mesh, membership = Mesh.start(runtime, listener, _as_seen_here(rendezvous.form()), 0)
+            mesh, membership = Mesh.start(runtime, listener, rendezvous.form(), 0)
             mesh.rendezvous = rendezvous
             return mesh, membership
     except BindError as error:
         if error.errno == errno.EADDRINUSE and not seat.rank:
             _claim_rank_0(seat, options)
         raise
-
-
-def _as_seen_here(roster: Roster) -> Roster:
-    """Rank 0 reaches the ranks on its own host just as they have reached it."""
-    hosts = (address.parse(text).host for text in roster.addresses[1:])
-    return roster._replace(
-        addresses=[
-            str(Address(next(filter(address.is_loopback, hosts), "127.0.0.1"), 0)),
-            *roster.addresses[1:],
-        ]
-    )
 
 
 def _claim_rank_0(seat: Seat, options: Options) -> None:

@@ -69,6 +69,10 @@ def _address(launcher: _Launcher, size: int, environ: Mapping[str, str]) -> Addr
     return parse(str(Address(host.strip("[]"), number)))
 
 
+def is_launched() -> bool:
+    return any(os.environ.get(launcher.rank) for launcher in _LAUNCHERS)
+
+
 def find_seat(
     address: str | None, rank: object, size: object, environ: Mapping[str, str] = os.environ
 ) -> Seat:

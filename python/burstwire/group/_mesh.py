@@ -1,4 +1,4 @@
-"""The Python half of a mesh. On the connection manager's thread, it dials and accepts the links that groups need."""
+"""The Python half of a mesh. It dials and accepts the groups' links, on the connection manager's thread."""
 
 import hmac
 from contextlib import suppress
@@ -58,12 +58,8 @@ class Mesh:
 
     def _address(self, member: int) -> address.Address:
         """A rank that has reached rank 0 by loopback is on that host."""
-        where = address.parse(self._addresses[member])
-        return (
-            where._replace(host=address.parse(self._addresses[0]).host)
-            if address.is_loopback(where.host)
-            else where
-        )
+        where, first = address.parse(self._addresses[member]), address.parse(self._addresses[0])
+        return where._replace(host=first.host) if self._rank and address.is_loopback(where.host) else where
 
     def _serve(self, now: float) -> float | None:
         for member, is_urgent in self.native.take_wanted():

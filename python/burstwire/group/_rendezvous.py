@@ -27,7 +27,7 @@ class Hello(NamedTuple):
     #: The same for ranks that can share memory, and empty for one that cannot.
     host: str
     pigeonhole: int
-    #: Names the thread, so that one which is early for the next group can be told from a rank that is given twice.
+    #: Names the thread, to tell one that is early for the next group from a rank that is given twice.
     caller: str
 
     def pack(self) -> bytes:
