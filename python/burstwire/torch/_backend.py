@@ -198,7 +198,16 @@ class Backend(_Base):
         )
 
     def reduce_scatter(self, outs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work | None:
-        return self.reduce_scatter_single_coalesced(outs, [*map(_joined, inputs)], opts)
+        out, parts, group = _only(outs), _only(inputs), self._group
+        if len(parts) != group.size or len({part.numel() for part in parts}) == 1:
+            return self.reduce_scatter_single(out, _joined(parts), opts)
+        own, op = _joined([parts[group.rank]]), _op(opts)
+        if (out.numel(), out.dtype) != (own.numel(), own.dtype):
+            raise Refused(f"the output needs this rank's {own.numel()} elements of {own.dtype}")
+        calls = [
+            (group.reduce, own if dst == group.rank else part, dst, op) for dst, part in enumerate(parts)
+        ]
+        return self._run(opts, calls, [(out, own.view(out.shape))], outs)
 
     def reduce_scatter_single(self, out: Tensor, tensor: Tensor, opts: Any) -> Work | None:
         return self.reduce_scatter_single_coalesced([out], [tensor], opts)
