@@ -232,7 +232,8 @@ def test_a_receive_from_any_rank_names_the_sender(rank):
         dist.send(of(rank), 0, tag=rank)
         return
     for tag in (2, 1):
-        assert dist.recv(out := of(9), tag=tag) == tag
+        out = of(9)
+        assert dist.recv(out, tag=tag) == tag
         same(out, of(tag))
 
 
