@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from burstwire.errors import PeerLost, Timeout, Unreachable
 from burstwire.group import Group
@@ -238,6 +239,11 @@ def test_survivors_agree_and_go_on():
     for seed in range(int(os.environ.get("GROUP_SEEDS", "100"))):
         seen.update(run(seed))
     assert {"kill in join", "kill in sum", "kill in shrink", "stop in sum", "cut in sum"} <= seen
+
+
+@pytest.mark.parametrize("seed", [1623, 2154])
+def test_a_rank_that_only_some_have_given_up_dialling(seed):
+    assert "cut in join" in run(seed)
 
 
 def most_links(size):

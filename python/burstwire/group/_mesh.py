@@ -38,6 +38,7 @@ class Mesh:
         self._password, self._rank = _LINK + roster.key.to_bytes(8, "little"), rank
         #: When each member that is wanted is to be dialled.
         self._due: dict[int, float] = {}
+        self._dialled: set[int] = set()
         #: On rank 0, it answers those that come too late.
         self.rendezvous: Rendezvous | None = None
 
@@ -80,7 +81,8 @@ class Mesh:
                 conn._close_quietly()
         for member in [member for member, due in self._due.items() if due <= now]:
             del self._due[member]
-            if self.native.lacks_link(member):
+            if member not in self._dialled and self.native.lacks_link(member):
+                self._dialled.add(member)
                 self._dial(member, now)
         return min(self._due.values(), default=None)
 

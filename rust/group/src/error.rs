@@ -25,6 +25,11 @@ impl From<burstwire_core::Error> for Error {
 impl Error {
     pub(crate) const CLOSED: Self = Self::Core(burstwire_core::Error::Invalid("the group is closed"));
 
+    pub(crate) fn given_up() -> Self {
+        let why = "the other ranks have given this one up, since it fell silent or a link to it failed";
+        Self::Lost { ranks: Vec::new(), text: why.into() }
+    }
+
     /// `why` follows the names of the ranks.
     pub(crate) fn lost(ranks: Vec<usize>, why: &str) -> Self {
         Self::Lost { text: format!("lost {}: {why}", name(&ranks)), ranks }

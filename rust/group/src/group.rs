@@ -376,6 +376,7 @@ impl Group {
     /// Closes without finishing anything. The other ranks' calls raise.
     pub fn abort(self: &Arc<Self>) {
         self.has_told_loss.store(true, Relaxed);
+        self.is_closed.store(true, SeqCst);
         self.mesh.change(|state| {
             if state.is_open(self.context) {
                 state.raise(self.context, self.first_unfinished(), Cause::Left(self.mesh.me));

@@ -168,7 +168,7 @@ impl<'a> Turn<'a> {
         {
             Some(Poll::Ready(Ok(()))) => return Step::Done(Ok(())),
             Some(Poll::Ready(Err(cause))) => Some(cause),
-            _ => left.filter(|_| self.pause.get() == before).map(Cause::Left),
+            _ => left.filter(|_| broken.is_none() && self.pause.get() == before).map(Cause::Left),
         };
         if let Some(cause) = cause {
             self.raise(cause);

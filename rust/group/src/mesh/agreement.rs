@@ -27,6 +27,8 @@ struct Part {
 pub struct Agreement {
     part: Option<Part>,
     voters: BTreeSet<Id>,
+    /// Those that take themselves for the coordinator. They may be unable to reach the real one.
+    askers: BTreeSet<Id>,
     decision: Option<BTreeSet<Id>>,
 }
 
@@ -70,15 +72,16 @@ impl State {
         let agreement = self.agreements.entry(context, Agreement::default);
         match agreement.decision.clone() {
             Some(members) => self.mail.links.tell(from, &Notice::Decide { context, members }),
-            None => self.has_news |= is_vote && agreement.voters.insert(from),
+            None if is_vote => self.has_news |= agreement.voters.insert(from),
+            None => drop(agreement.askers.insert(from)),
         }
     }
 
     pub(super) fn on_decision(&mut self, context: u64, members: BTreeSet<Id>) {
         let Some(agreement) = self.agreements.entries.get_mut(&context) else { return };
         let Some(Part { old, slot, .. }) = agreement.part.take() else { return };
-        for voter in std::mem::take(&mut agreement.voters) {
-            self.mail.links.tell(voter, &Notice::Decide { context, members: members.clone() });
+        for id in &std::mem::take(&mut agreement.voters) | &std::mem::take(&mut agreement.askers) {
+            self.mail.links.tell(id, &Notice::Decide { context, members: members.clone() });
         }
         let survivors = old.members.iter().copied().filter(|id| members.contains(id)).collect();
         agreement.decision = Some(members);

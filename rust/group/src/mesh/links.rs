@@ -98,7 +98,8 @@ pub struct Peer {
     /// By their numbers. The first ever is number 0, which is written to.
     pub links: BTreeMap<u64, Link>,
     links_made: u64,
-    is_wanted: bool,
+    /// Once it has been wanted, whether urgently.
+    urgency: Option<bool>,
     /// It has closed or died, or cannot be reached. Nothing more goes to it or comes from it.
     pub is_gone: bool,
 }
@@ -188,7 +189,8 @@ impl Links {
 
     pub fn want(&mut self, id: Id, is_urgent: bool) {
         let peer = self.peer(id);
-        if peer.links.is_empty() && !peer.is_gone && !std::mem::replace(&mut peer.is_wanted, true) {
+        if peer.links.is_empty() && !peer.is_gone && peer.urgency < Some(is_urgent) {
+            peer.urgency = Some(is_urgent);
             self.wanted.push((id, is_urgent));
         }
     }

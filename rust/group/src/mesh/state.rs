@@ -146,7 +146,9 @@ impl State {
         let fault = self.faults.entries.get(&group.context).filter(|(fault, _)| number >= fault.number);
         Verdict::Broken(match (&self.halted, dead.first(), fault) {
             (Some(error), ..) => error.clone(),
-            (_, _, Some((Fault { cause: Cause::Left(id), .. }, _))) if *id == self.me => Error::CLOSED,
+            (_, _, Some((Fault { cause: Cause::Left(id), .. }, _))) if *id == self.me => {
+                if group.is_closed() { Error::CLOSED } else { Error::given_up() }
+            }
             (_, Some(&first), _) => Error::lost(dead, &self.dead[&group.members[first]]),
             (_, _, Some((fault, heard_at))) => {
                 let is_open =
@@ -190,8 +192,7 @@ impl State {
 
     pub(super) fn on_death(&mut self, id: Id, why: &str, ending: &CoreError) {
         if id == self.me {
-            let why = "the other ranks have given this one up, since it fell silent or a link to it failed";
-            return self.halt(Error::Lost { ranks: Vec::new(), text: why.into() });
+            return self.halt(Error::given_up());
         }
         if self.dead.insert(id, why.into()).is_none() {
             self.has_new_deaths = true;
