@@ -6,6 +6,7 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 unexport CONDA_PREFIX
 OVER_VERBS := tests/rdma/test_transport.py::test_the_suites_pass_over_verbs
+TORCH_BENCHES := benches/test_objects.py benches/test_groups.py
 ON_LANES := --transport udp --lanes -k 'not uvloop' tests/scenarios/test_large_messages.py \
 	$(foreach name,messages transfers read_ahead timeouts closing,tests/conformance/test_$(name).py)
 
@@ -40,7 +41,7 @@ test-encrypted: build $(VENV)/.test
 	$(BIN)/pytest $(ON_LANES) --encrypt
 
 test-torch: build $(VENV)/.test $(VENV)/.torch
-	$(BIN)/pytest tests/torch benches/test_objects.py
+	$(BIN)/pytest tests/torch $(TORCH_BENCHES)
 
 test-rdma: build $(VENV)/.test
 	$(BIN)/pytest tests/rdma
@@ -50,7 +51,7 @@ test-release: build releases $(VENV)/.test
 
 test-others:
 	$(MAKE) --jobs=1 --assume-old=build test-release loom
-	$(BIN)/pytest benches --benchmark-disable --quiet --ignore benches/test_objects.py
+	$(BIN)/pytest benches --benchmark-disable --quiet $(addprefix --ignore ,$(TORCH_BENCHES))
 
 releases: $(VENV)/.base
 	$(BIN)/python -m tests.release.builds
@@ -90,6 +91,7 @@ bench: build releases $(VENV)/.test $(VENV)/.bench $(VENV)/.torch
 	$(BIN)/python -m benches.tls
 	$(BIN)/python -m benches.crowds
 	$(BIN)/python -m benches.objects
+	$(BIN)/python -m benches.groups
 
 wheel: $(VENV)/.package
 	.ci/build-wheel

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.groups import free_address
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -18,6 +20,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("echo_server.py", "Echoed 3000 messages for 150 clients"),
         ("learner_and_actors.py", "Learnt from 3 actors, and lost 1 on the way"),
         ("numpy_pipeline.py", "Received 60 arrays from 3 producers"),
+        ("surviving_a_death.py", "3 of 4 ranks finished, with the weights [ 2. -1.]"),
     ],
 )
 def test_an_example(tmp_path, name, result, chosen):
@@ -31,13 +34,13 @@ def test_an_example(tmp_path, name, result, chosen):
     assert done.stdout.startswith(result)
 
 
-@pytest.mark.parametrize("name", ["transfers.md", "objects.md"])
+@pytest.mark.parametrize("name", ["transfers.md", "objects.md", "groups.md"])
 def test_the_programs_in_a_page_print_what_their_comments_say(tmp_path, name):
     page = (EXAMPLES.parent / "docs" / name).read_text()
     programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert programs
     for program in programs:
-        argv = [sys.executable, "-c", program]
+        argv = [sys.executable, "-c", program.replace("127.0.0.1:7000", free_address())]
         done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=100)
         assert (done.returncode, done.stderr) == (0, "")
         assert done.stdout.splitlines() == re.findall(r"print\(.*  # (.*)", program)

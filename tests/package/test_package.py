@@ -16,7 +16,7 @@ ERRORS = (
 )
 #: A name may be added here, but never taken away.
 PUBLIC = {
-    "burstwire": f"{ERRORS} Connection Endpoint Listener Request Selector SendRing Transfer "
+    "burstwire": f"{ERRORS} Connection Endpoint Group Listener Request Selector SendRing Transfer "
     "backoff connect listen mtu params",
     "burstwire.aio": "Connection Endpoint Listener Selector connect listen",
     "burstwire.backoff": "Backoff",
@@ -24,15 +24,17 @@ PUBLIC = {
     "burstwire.dask": "BurstwireBackend",
     "burstwire.endpoint": "Endpoint connect listen",
     "burstwire.errors": ERRORS,
+    "burstwire.group": "Group",
     "burstwire.listener": "Listener Request",
     "burstwire.mtu": "select",
     "burstwire.params": "Limits Registry Setting",
     "burstwire.sa": "NoAnswer PathRecord Resolver",
     "burstwire.selector": "Selector",
     "burstwire.testing": "Network",
+    "burstwire.torch": "register",
 }
 HEAVY = {"argparse", "asyncio", "ctypes", "dataclasses", "inspect", "multiprocessing", "ssl", "subprocess"}
-OPTIONAL = {f"burstwire.{name}" for name in ("aio", "cli", "dask", "sa", "testing")}
+OPTIONAL = {f"burstwire.{name}" for name in ("aio", "cli", "dask", "sa", "testing", "torch")}
 
 
 def modules_with_public_names():
@@ -51,7 +53,8 @@ def test_every_module_with_public_names_is_listed():
     assert sorted(modules_with_public_names()) == sorted(PUBLIC)
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+# `make test` does without torch.
+@pytest.mark.parametrize("name", [name for name in PUBLIC if name != "burstwire.torch"])
 def test_the_public_names(name):
     module = importlib.import_module(name)
     assert sorted(module.__all__) == sorted(PUBLIC[name].split())
