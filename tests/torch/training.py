@@ -52,7 +52,12 @@ def compare(folder):
         if dist.is_initialized():
             dist.destroy_process_group()
         dist.init_process_group(backend)
-        losses[backend] = {kind: train(kind) for kind in ("fsdp", "fsdp-bfloat16", "ddp")}
+        losses[backend], calls = {}, dist.group.WORLD._get_sequence_number_for_group
+        for kind in ("fsdp", "fsdp-bfloat16", "ddp"):
+            before = calls()
+            losses[backend][kind] = train(kind)
+            assert calls() - before > STEPS, f"{kind} has not used the group of {backend}"
+        del calls
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(losses))
 
 
