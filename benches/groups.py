@@ -14,17 +14,12 @@ from tests.support.traffic import KiB, MiB
 GLOO = "gloo"
 PORT = 7000
 SIZES = {"8 B": 8, "64 KiB": 64 * KiB, "1 MiB": MiB, "64 MiB": 64 * MiB}
-KINDS = [
-    "all_reduce",
-    "broadcast",
-    "reduce",
-    "all_gather",
-    "gather",
-    "scatter",
-    "reduce_scatter",
-    "all_to_all",
-]
-COLLECTIVES = ["barrier", *(f"{kind} {size}" for kind in KINDS for size in SIZES)]
+IN_MPI = {
+    **{"barrier": "Barrier", "all_reduce": "Allreduce", "broadcast": "Bcast", "reduce": "Reduce"},
+    **{"all_gather": "Allgather", "gather": "Gather", "scatter": "Scatter"},
+    **{"reduce_scatter": "Reduce_scatter_block", "all_to_all": "Alltoall"},
+}
+COLLECTIVES = ["barrier", *(f"{kind} {size}" for kind in [*IN_MPI][1:] for size in SIZES)]
 TORCH = ["all_reduce 8 B", "all_reduce 1 MiB", "all_reduce 64 MiB"]
 DDP = "DDP step"
 
@@ -36,7 +31,7 @@ def row(name):
 def ours(rank, size, host):
     group = bw.Group(f"{host}:{PORT}", rank=rank, size=size, timeout=60)
     return {
-        kind: getattr(group, kind) for kind in ["barrier", *KINDS]
+        kind: getattr(group, kind) for kind in IN_MPI
     }, lambda kind, out, buf: (buf,) if out is buf else (out, buf)
 
 
@@ -46,8 +41,6 @@ def mpi(rank, size, host):
     mpi4py.rc.thread_level = "single"
     from mpi4py import MPI
 
-    names = "Barrier Allreduce Bcast Reduce Allgather Gather Scatter Reduce_scatter_block Alltoall".split()
-
     def arguments(kind, out, buf):
         if kind == "broadcast":
             return (buf,)
@@ -55,8 +48,7 @@ def mpi(rank, size, host):
             return buf, None
         return MPI.IN_PLACE if out is buf else buf, out
 
-    calls = [getattr(MPI.COMM_WORLD, name) for name in names]
-    return dict(zip(["barrier", *KINDS], calls, strict=True)), arguments
+    return {kind: getattr(MPI.COMM_WORLD, name) for kind, name in IN_MPI.items()}, arguments
 
 
 def buffers(kind, length, rank, size):

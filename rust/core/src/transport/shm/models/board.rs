@@ -78,7 +78,7 @@ fn a_writer_that_runs_ahead_waits_for_its_slowest_reader() {
 #[test]
 fn news_from_outside_the_board_wakes_a_sleeper() {
     check(3, || {
-        let (board, has_news) = (board(2, 1), Arc::new(AtomicBool::new(false)));
+        let (board, has_news) = (board(2, 1), Arc::new(AtomicBool::default()));
         let (other, news) = (board.clone(), has_news.clone());
         let teller = spawn(move || (news.store(true, SeqCst), other.ring_all()).1);
         wait(&board, || (!has_news.load(SeqCst)).then_some(1));
