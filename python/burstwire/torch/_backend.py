@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -73,10 +73,18 @@ def _copy_back(copies: list[_Copy]) -> Callable[[], None]:
 
 
 class Backend(_Base):
+    # In torch 2.14, reading one of these, or `options`, from the base class is a segmentation fault.
+    supports_coalescing = supports_splitting = supports_shrinking = False
+    supports_reconfigure = supports_time_estimate = supports_window = False
+
     def __init__(self, group: Group, timeout: float) -> None:
         super().__init__(group.rank, group.size)
         self._group, self._timeout, self._completer = group, timeout, Completer()
         self._monitored_barriers = 0
+
+    @property
+    def options(self) -> NoReturn:
+        raise RuntimeError("burstwire's backend has no options")
 
     def getBackendName(self) -> str:
         return "burstwire"
