@@ -23,7 +23,14 @@ def test_json_with_three_ranks_that_share_no_memory():
     assert [entry["size"] for entry in found["all_reduce"] if entry["microseconds"] > 0][::5] == [8, 64 << 20]
 
 
-@pytest.mark.parametrize("args", [("perf", "--ranks", "2"), (*ALL_REDUCE, "--listen", "127.0.0.1:0")])
+@pytest.mark.parametrize(
+    "args",
+    [
+        ("perf", "--ranks", "2"),
+        (*ALL_REDUCE, "--listen", "127.0.0.1:0"),
+        (*ALL_REDUCE, "--ranks", "2", "127.0.0.1:1"),
+    ],
+)
 def test_options_that_do_not_go_together(args):
     done = run(*args)
     assert (done.returncode, "--ranks" in done.stderr) == (2, True)

@@ -41,6 +41,46 @@ def test_a_rank_whose_arguments_are_refused_does_not_leave_the_others_waiting(ra
     assert "`out` has 16 bytes, but needs 3 times the 4 of `buf`" in results[1][1]
 
 
+@pytest.mark.parametrize("odd", [{"timeout": -1}, {"dst": 0.0}])
+def test_a_call_that_is_refused_for_a_number_still_counts(ranks, odd):
+    def calls(group):
+        if group.rank:
+            failure(group, lambda group: group.reduce(floats(1), **odd))
+        group.reduce(floats(1))
+        group.barrier()
+
+    assert [kind for kind, _, _ in ranks(2).run(failure, calls)] == ["ValueError"] * 2
+
+
+def test_a_rank_that_is_out_of_step_after_a_refusal_elsewhere_does_not_hang(ranks):
+    def calls(group):
+        if group.rank:
+            failure(group, lambda group: group.broadcast(b"read-only", 0))
+        else:
+            group.broadcast(b"read-only", 0)
+        group.broadcast(floats(1), 1)
+        group.recv_into(floats(1))
+
+    assert [kind for kind, _, _ in ranks(2).run(failure, calls)] == ["ValueError"] * 2
+
+
+def test_a_timeout_counts_while_the_call_waits_for_its_turn(ranks):
+    def calls(group):
+        group.barrier(async_op=True)
+        group.barrier(timeout=0.1)
+
+    [(kind, text, _)] = ranks(2).run(failure, calls, ranks=[0])
+    assert (kind, "rank 1 had not called it" in text) == ("Timeout", True)
+
+
+def test_a_close_that_times_out_says_so(ranks):
+    def calls(group):
+        group.isend(bytes(1_000_000), 1)
+        group.close(timeout=0.05)
+
+    assert ranks(2).run(failure, calls, ranks=[0])[0][0] == "Timeout"
+
+
 def test_bad_arguments_that_all_ranks_give_leave_the_group_usable(ranks):
     def calls(group):
         for cause, call in {

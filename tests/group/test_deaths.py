@@ -9,6 +9,7 @@ import pytest
 import burstwire as bw
 from tests.support import groups
 from tests.support.groups import check, die, failure, free_address
+from tests.support.peer import wait_until
 
 
 def survive(group, size, count=10):
@@ -90,6 +91,28 @@ def test_a_subgroup_without_the_dead_rank_goes_on(ranks):
     world.run(lambda _: check(groups.half, "all_reduce", "f4", 10), ranks=[2, 3])
 
 
+def test_a_grid_recovers_if_each_rank_aborts_its_subgroups_first(ranks):
+    def work(group):
+        row, column = group.split(group.rank // 2), group.split(group.rank % 2)
+        try:
+            group.barrier()
+            if group.rank == 3:
+                row.barrier()
+                die()
+            while True:
+                row.barrier()
+                column.barrier()
+        except bw.PeerLost as error:
+            text = str(error)
+        row.abort()
+        column.abort()
+        return group.shrink().size, text
+
+    results = [job.result() for job in ranks(4, peer_timeout=3).start(work)[:3]]
+    assert [size for size, _ in results] == [3] * 3
+    assert any("numbered 3 in the first group" in text for _, text in results)
+
+
 @pytest.mark.parametrize("how", ["close", "abort", "exit"])
 def test_a_rank_that_leaves_is_lost_to_those_that_need_it(ranks, how):
     world = ranks(3)
@@ -100,6 +123,28 @@ def test_a_rank_that_leaves_is_lost_to_those_that_need_it(ranks, how):
     else:
         world.run(getattr(bw.Group, how), ranks=[1])
     assert [job.result() for job in waiting] == [([0, 2], [1])] * 2
+
+
+@pytest.mark.parametrize("leaver", [0, 2])
+def test_shrink_leaves_out_a_rank_that_has_left_only_this_group(ranks, leaver):
+    def calls(group):
+        part = group.split(0)
+        result = part.abort() if group.rank == leaver else survive(part, 2)
+        group.barrier()
+        return result
+
+    assert ranks(3).run(calls)[1] == ([rank for rank in range(3) if rank != leaver], [leaver])
+
+
+def test_a_thread_in_shrink_does_not_hold_up_an_exit(ranks):
+    def start(group):
+        threading.Thread(target=failure, args=(group, bw.Group.shrink), daemon=True).start()
+        wait_until(lambda: group.closed)
+
+    pair = ranks(2)
+    pair.run(start, ranks=[1])
+    pair.processes[1].begin_exit()
+    assert pair.processes[1].wait() == 0
 
 
 def test_an_exit_finishes_what_was_started(ranks):

@@ -41,7 +41,7 @@ def test_each_sender_keeps_its_order_for_a_receive_from_anybody(ranks):
 
 def test_a_timeout_a_cancel_and_a_short_buffer_lose_nothing(ranks):
     def first(group):
-        with pytest.raises(bw.Timeout):
+        with pytest.raises(bw.Timeout, match="waiting for rank 0 to send a message with tag 0"):
             group.recv_into(bytearray(5), 0, timeout=0.01)
         assert group.irecv_into(bytearray(5), 0).cancel()
 

@@ -13,6 +13,7 @@ from typing import Any
 from burstwire._waiting import Deadline
 from burstwire.address import Address
 from burstwire.cli._common import Failure
+from burstwire.errors import ConfigError
 from burstwire.group import Group
 from burstwire.group._join import join, read_options
 from burstwire.group._launcher import Seat, is_launched
@@ -76,14 +77,16 @@ def _start_here(stack: ExitStack, size: int, duration: float, options: dict[str,
 def run(
     address: str | None, ranks: int | None, duration: float, options: dict[str, Any], *, as_json: bool
 ) -> None:
-    with ExitStack() as stack:
-        is_alone = ranks is not None or not (address or is_launched())
-        with (
-            _start_here(stack, ranks or 2, duration, options)
-            if is_alone
-            else Group(address, **options) as group
-        ):
-            results, hosts = list(_measure(group, duration)), group.stats()["hosts"]
+    is_alone = not (address or is_launched())
+    if ranks and not is_alone:
+        raise ConfigError("--ranks starts ranks on this host, so it goes with no address and no launcher")
+    with (
+        ExitStack() as stack,
+        _start_here(stack, ranks or 2, duration, options)
+        if is_alone
+        else Group(address, timeout=_PATIENCE, **options) as group,
+    ):
+        results, hosts = list(_measure(group, duration)), group.stats()["hosts"]
     if group.rank:
         return
     if as_json:
@@ -94,4 +97,4 @@ def run(
     print(f"{'Size':>8} {'Time':>14} {'Bandwidth':>13}")
     for result in results:
         size = _units.show(result["size"], "bytes")
-        print(f"{size:>8} {result['microseconds']:>11.2f} us {result['bytes_per_second'] / 1e9:>8.2f} GB/s")
+        print(f"{size:>8} {result['microseconds']:>11.2f} us {result['bytes_per_second'] / 1e9:>8.3f} GB/s")

@@ -71,9 +71,11 @@ def add_parser(subparsers: _common.Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = _common.connection_options(args)
-    if (args.all_reduce and args.listen) or (args.ranks and (args.address or not args.all_reduce)):
+    if args.ranks and not args.all_reduce:
+        raise ConfigError("--ranks needs --all-reduce")
+    if args.all_reduce and args.listen:
         raise ConfigError(
-            "--all-reduce takes --ranks or the address of rank 0, and no --listen; --ranks needs it"
+            "--all-reduce takes no --listen: give every rank the address of rank 0, or use --ranks"
         )
     if args.all_reduce:
         _all_reduce.run(args.address, args.ranks, args.duration, options, as_json=args.json)

@@ -89,6 +89,13 @@ class Group(_core.Group):
         """Close this group, and return one of the survivors, in their old order. They all call it."""
         return self._of(self._mesh, self._shrink(timeout))
 
+    def _deadline(self, timeout: float | None) -> Deadline:
+        try:
+            return Deadline(timeout)
+        except (TypeError, ValueError):
+            self._refuse()
+            raise
+
     def _pack(self, obj: object) -> tuple[bytes, Exception | None]:
         if not self._mesh.is_trusted:
             raise AuthError(
@@ -111,7 +118,7 @@ class Group(_core.Group):
 
     def broadcast_object(self, obj: object, src: int = 0, *, timeout: float | None = None) -> Any:
         """Return the object of rank `src` on every rank. That rank gets its own back, and not a copy."""
-        deadline, is_source = Deadline(timeout), src == self.rank
+        deadline, is_source = self._deadline(timeout), src == self.rank
         packed, error = self._pack(obj if is_source else None)
         length = array.array("q", [_NO_OBJECT if error else len(packed)])
         self.broadcast(length, src, timeout=deadline.left())
@@ -122,7 +129,7 @@ class Group(_core.Group):
 
     def all_gather_object(self, obj: object, *, timeout: float | None = None) -> list[Any]:
         """Return every rank's object, in the order of the ranks. Each is a copy, this rank's too."""
-        deadline, (packed, error) = Deadline(timeout), self._pack(obj)
+        deadline, (packed, error) = self._deadline(timeout), self._pack(obj)
         lengths = array.array("q", [_NO_OBJECT if error else len(packed)]) * self.size
         self.all_gather(lengths, lengths[:1], timeout=deadline.left())
         self._check_packed(lengths, range(self.size), error)

@@ -103,6 +103,9 @@ def join(
     except BindError as error:
         if error.errno == errno.EADDRINUSE and not seat.rank:
             _claim_rank_0(seat, options)
+            error.add_note(
+                "An open group keeps its address. For a second group of the same ranks, use `split`."
+            )
         raise
 
 

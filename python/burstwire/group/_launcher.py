@@ -81,7 +81,7 @@ def find_seat(
     for name, given, variable in (("rank", rank, launcher.rank), ("size", size, launcher.size)):
         if given is None and not environ.get(variable):
             raise ConfigError(
-                f"a group needs its {name}: pass `{name}`, or start it with torchrun, mpirun or srun"
+                f"a group needs its {name}: give it, set {variable}, or start with torchrun, mpirun or srun"
             )
         numbers.append(_number(variable, environ[variable]) if given is None else _number(name, given))
     rank, size = numbers

@@ -30,6 +30,18 @@ impl FromPyObject<'_, '_> for Seconds {
     }
 }
 
+/// An argument whose error the call itself is to raise.
+pub struct Tried<T>(pub PyResult<T>);
+
+impl<'a, 'py, T: FromPyObject<'a, 'py>> FromPyObject<'a, 'py> for Tried<T> {
+    type Error = std::convert::Infallible;
+
+    #[inline]
+    fn extract(object: Borrowed<'a, 'py, PyAny>) -> Result<Self, Self::Error> {
+        Ok(Self(T::extract(object).map_err(Into::into)))
+    }
+}
+
 /// The most messages to return: any integer from 1 up.
 pub struct Limit(pub usize);
 

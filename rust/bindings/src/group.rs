@@ -11,7 +11,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
-use crate::arguments::Seconds;
+use crate::arguments::{Seconds, Tried};
 use crate::blocking::{block, deadline, nanoseconds};
 use crate::buffers::{Export, Message, View};
 use crate::errors::{named, own, to_exception};
@@ -22,10 +22,21 @@ use crate::returns::release;
 use crate::transfer::Transfer;
 
 type Returned<'py> = PyResult<Bound<'py, PyAny>>;
+/// A collective counts as called even if it raises for its timeout or its root.
+type Timeout = Option<Tried<Seconds>>;
 type Given<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
-fn subject(group: &core::Group) -> String {
-    format!("rank {} of {}", group.rank(), group.members().len())
+/// A subgroup has rank numbers of its own, so a loss also gives those by which the user knows the processes.
+#[cold]
+fn error_in(py: Python<'_>, group: &core::Group, mut error: Error) -> PyErr {
+    let members = group.members();
+    if let Error::Lost { ranks, text } = &mut error
+        && ranks.iter().any(|&rank| usize::from(members[rank]) != rank)
+    {
+        let first: Vec<_> = ranks.iter().map(|&rank| members[rank].to_string()).collect();
+        *text += &format!(" (numbered {} in the first group)", first.join(", "));
+    }
+    group_error(py, &format!("rank {} of {}", group.rank(), members.len()), &error)
 }
 
 #[cold]
@@ -45,7 +56,7 @@ pub fn group_error(py: Python<'_>, subject: &str, error: &Error) -> PyErr {
 /// What a task that is done returns or raises.
 pub fn result_of<'py>(py: Python<'py>, task: &Task) -> Returned<'py> {
     release(&task.group().mesh().returns);
-    match task.result().map_err(|error| group_error(py, &subject(task.group()), &error))? {
+    match task.result().map_err(|error| error_in(py, task.group(), error))? {
         core::Outcome::Nothing => Ok(py.None().into_bound(py)),
         core::Outcome::Received { len, rank } => {
             Ok((int(py, len as u64)?, int(py, rank as u64)?).into_pyobject(py)?.into_any())
@@ -119,7 +130,7 @@ impl<'py> Views<'py> {
 struct Request<'a, 'py> {
     out: Given<'a, 'py>,
     buf: Given<'a, 'py>,
-    root: i64,
+    root: Option<Tried<i64>>,
     op: Given<'a, 'py>,
     splits: [Given<'a, 'py>; 2],
 }
@@ -166,6 +177,7 @@ impl Group {
         views: &mut Views<'py>,
     ) -> PyResult<Call> {
         let Request { out, buf, root, op, splits } = request;
+        let root = root.map_or(Ok(0), |root| root.0)?;
         let is_root = root == self.rank as i64;
         let (out, buf) = (
             out.filter(|_| is_root || kind != Kind::Gather),
@@ -197,13 +209,13 @@ impl Group {
         kind: Kind,
         request: Request<'_, 'py>,
         async_op: bool,
-        timeout: Option<Seconds>,
+        timeout: Timeout,
     ) -> Returned<'py> {
         let (group, mut views) = (self.core(py)?, Views::default());
+        let timeout = timeout.map(|timeout| timeout.0).transpose().inspect_err(|_| group.refuse())?;
         let call = self.prepare(py, kind, request, &mut views).inspect_err(|_| group.refuse())?;
-        let (timeout, failed) = (timeout.map_or(NEVER, |seconds| nanoseconds(seconds.0)), |error| {
-            group_error(py, &subject(group), &error)
-        });
+        let (timeout, failed) =
+            (timeout.map_or(NEVER, |seconds| nanoseconds(seconds.0)), |error| error_in(py, group, error));
         if async_op {
             return Transfer::of_group(py, || {
                 group.start(call, timeout, Some(views.into_kept())).map_err(failed)
@@ -229,7 +241,7 @@ impl Group {
     ) -> Returned<'py> {
         // SAFETY: as in `Views::add`.
         let (group, span) = (self.core(py)?, unsafe { Span::new(view.memory()) });
-        let failed = |error| group_error(py, &subject(group), &error);
+        let failed = |error| error_in(py, group, error);
         match deadline {
             Some(deadline) => finish(py, start(group, span, None).map_err(failed)?, deadline),
             None => Transfer::of_group(py, || {
@@ -256,35 +268,36 @@ impl Group {
 
     /// Wait until every rank has called it.
     #[pyo3(signature = (*, async_op = false, timeout = None))]
-    fn barrier<'py>(&self, py: Python<'py>, async_op: bool, timeout: Option<Seconds>) -> Returned<'py> {
+    fn barrier<'py>(&self, py: Python<'py>, async_op: bool, timeout: Timeout) -> Returned<'py> {
         self.collective(py, Kind::Barrier, Request::default(), async_op, timeout)
     }
 
     /// Copy the `buf` of rank `src` into that of every other rank.
-    #[pyo3(signature = (buf, src = 0, *, async_op = false, timeout = None))]
+    #[pyo3(signature = (buf, src = Tried(Ok(0)), *, async_op = false, timeout = None))]
+    #[pyo3(text_signature = "($self, buf, src=0, *, async_op=False, timeout=None)")]
     fn broadcast<'py>(
         &self,
         buf: &Bound<'py, PyAny>,
-        src: i64,
+        src: Tried<i64>,
         async_op: bool,
-        timeout: Option<Seconds>,
+        timeout: Timeout,
     ) -> Returned<'py> {
-        let request = Request { buf: Some(buf), root: src, ..Request::default() };
+        let request = Request { buf: Some(buf), root: Some(src), ..Request::default() };
         self.collective(buf.py(), Kind::Broadcast, request, async_op, timeout)
     }
 
     /// Combine the ranks' buffers item by item, into that of rank `dst`. The others stay as they are.
-    #[pyo3(signature = (buf, dst = 0, op = None, *, async_op = false, timeout = None))]
+    #[pyo3(signature = (buf, dst = Tried(Ok(0)), op = None, *, async_op = false, timeout = None))]
     #[pyo3(text_signature = "($self, buf, dst=0, op='sum', *, async_op=False, timeout=None)")]
     fn reduce<'py>(
         &self,
         buf: &Bound<'py, PyAny>,
-        dst: i64,
+        dst: Tried<i64>,
         op: Given<'_, 'py>,
         async_op: bool,
-        timeout: Option<Seconds>,
+        timeout: Timeout,
     ) -> Returned<'py> {
-        let request = Request { buf: Some(buf), root: dst, op, ..Request::default() };
+        let request = Request { buf: Some(buf), root: Some(dst), op, ..Request::default() };
         self.collective(buf.py(), Kind::Reduce, request, async_op, timeout)
     }
 
@@ -296,7 +309,7 @@ impl Group {
         buf: &Bound<'py, PyAny>,
         op: Given<'_, 'py>,
         async_op: bool,
-        timeout: Option<Seconds>,
+        timeout: Timeout,
     ) -> Returned<'py> {
         self.collective(
             buf.py(),
@@ -314,37 +327,39 @@ impl Group {
         out: &Bound<'py, PyAny>,
         buf: &Bound<'py, PyAny>,
         async_op: bool,
-        timeout: Option<Seconds>,
+        timeout: Timeout,
     ) -> Returned<'py> {
         let request = Request { out: Some(out), buf: Some(buf), ..Request::default() };
         self.collective(buf.py(), Kind::AllGather, request, async_op, timeout)
     }
 
     /// Fill the `out` of rank `dst` with every rank's `buf`. The other ranks may pass None for it.
-    #[pyo3(signature = (out, buf, dst = 0, *, async_op = false, timeout = None))]
+    #[pyo3(signature = (out, buf, dst = Tried(Ok(0)), *, async_op = false, timeout = None))]
+    #[pyo3(text_signature = "($self, out, buf, dst=0, *, async_op=False, timeout=None)")]
     fn gather<'py>(
         &self,
         out: Given<'_, 'py>,
         buf: &Bound<'py, PyAny>,
-        dst: i64,
+        dst: Tried<i64>,
         async_op: bool,
-        timeout: Option<Seconds>,
+        timeout: Timeout,
     ) -> Returned<'py> {
-        let request = Request { out, buf: Some(buf), root: dst, ..Request::default() };
+        let request = Request { out, buf: Some(buf), root: Some(dst), ..Request::default() };
         self.collective(buf.py(), Kind::Gather, request, async_op, timeout)
     }
 
     /// Fill each rank's `out` with its part of the `buf` of rank `src`. The other ranks may pass None for that.
-    #[pyo3(signature = (out, buf, src = 0, *, async_op = false, timeout = None))]
+    #[pyo3(signature = (out, buf, src = Tried(Ok(0)), *, async_op = false, timeout = None))]
+    #[pyo3(text_signature = "($self, out, buf, src=0, *, async_op=False, timeout=None)")]
     fn scatter<'py>(
         &self,
         out: &Bound<'py, PyAny>,
         buf: Given<'_, 'py>,
-        src: i64,
+        src: Tried<i64>,
         async_op: bool,
-        timeout: Option<Seconds>,
+        timeout: Timeout,
     ) -> Returned<'py> {
-        let request = Request { out: Some(out), buf, root: src, ..Request::default() };
+        let request = Request { out: Some(out), buf, root: Some(src), ..Request::default() };
         self.collective(out.py(), Kind::Scatter, request, async_op, timeout)
     }
 
@@ -357,7 +372,7 @@ impl Group {
         buf: &Bound<'py, PyAny>,
         op: Given<'_, 'py>,
         async_op: bool,
-        timeout: Option<Seconds>,
+        timeout: Timeout,
     ) -> Returned<'py> {
         let request = Request { out: Some(out), buf: Some(buf), op, ..Request::default() };
         self.collective(buf.py(), Kind::ReduceScatter, request, async_op, timeout)
@@ -372,14 +387,14 @@ impl Group {
         out_splits: Given<'_, 'py>,
         in_splits: Given<'_, 'py>,
         async_op: bool,
-        timeout: Option<Seconds>,
+        timeout: Timeout,
     ) -> Returned<'py> {
         let request =
             Request { out: Some(out), buf: Some(buf), splits: [out_splits, in_splits], ..Request::default() };
         self.collective(buf.py(), Kind::AllToAll, request, async_op, timeout)
     }
 
-    /// Send one message to rank `dst`. One of over 63 KiB waits for its receive. If this raises, nothing is delivered.
+    /// Send one message to rank `dst`. One of over 63 KiB waits for its receive. If it times out, nothing is delivered.
     #[pyo3(signature = (buf, dst, tag = 0, *, timeout = None))]
     fn send<'py>(
         &self,
@@ -439,7 +454,7 @@ impl Group {
     #[pyo3(signature = (timeout, async_op = false))]
     fn _shrink<'py>(&self, py: Python<'py>, timeout: Option<Seconds>, async_op: bool) -> Returned<'py> {
         let group = self.core(py)?;
-        let start = || group.shrink().map_err(|error| group_error(py, &subject(group), &error));
+        let start = || group.shrink().map_err(|error| error_in(py, group, error));
         if async_op { Transfer::of_group(py, start) } else { finish(py, start()?, deadline(timeout)) }
     }
 

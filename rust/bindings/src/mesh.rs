@@ -118,7 +118,7 @@ impl Mesh {
     fn close(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
         let mesh = self.core(py)?;
         block(py, &mut deadline(timeout), "group", |wait| {
-            mesh.groups().iter().for_each(|group| drop(group.close()));
+            mesh.close_all();
             mesh.wait_until_over(wait)
         })
     }

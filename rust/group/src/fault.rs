@@ -51,7 +51,11 @@ impl Fault {
                 let [one, other] = calls.map(|(id, call)| {
                     format!("call {} of {} is {}", call.number.saturating_add(1), named(id), call.signature)
                 });
-                Error::Value(format!("the ranks' calls do not match: {one}, but {other}"))
+                let hint = match ours.number == theirs.number {
+                    true => "",
+                    false => "; one rank has made a call that the other has not, perhaps one that raised",
+                };
+                Error::Value(format!("the ranks' calls do not match: {one}, but {other}{hint}"))
             }
             Cause::Timeout(call) => {
                 let (missing, kind) =

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use burstwire_core::Error as CoreError;
@@ -16,7 +16,7 @@ use burstwire_core::wake::wait::{Deadline, Wait};
 use crate::call::{Numbered, Signature};
 use crate::collectives::{Hosts, Workspace};
 use crate::fault::Cause;
-use crate::mesh::Channel;
+use crate::mesh::{Channel, NEXT_PROBE};
 use crate::task::{Slot, Work};
 use crate::turn::{Stepped, Turn};
 use crate::{Call, Error, Id, Kept, Mesh, Outcome, Result, Span, Task};
@@ -84,6 +84,8 @@ pub struct Group {
     /// A call has raised for a lost rank.
     pub(crate) has_told_loss: AtomicBool,
     queue: Mutex<Queue>,
+    /// No job that waits for its turn expires before this.
+    pub(crate) first_expiry: AtomicU64,
     has_work: Signal,
     /// In virtual time, the job that has the turn.
     stepped: Mutex<Option<Stepped>>,
@@ -107,6 +109,7 @@ impl Group {
             is_closed,
             has_told_loss,
             queue,
+            first_expiry: NEVER.into(),
             has_work,
             stepped,
         }))
@@ -159,6 +162,14 @@ impl Group {
         let queue = lock(&self.queue);
         let age = queue.next_number.checked_sub(number)?;
         queue.history.get(queue.history.len().checked_sub(age as usize)?).copied()
+    }
+
+    /// Those of the remembered calls before this number that raised for their arguments.
+    pub(crate) fn refused_before(&self, number: u64) -> Vec<Numbered> {
+        let queue = lock(&self.queue);
+        let numbers = queue.next_number - queue.history.len() as u64..number;
+        let calls = numbers.zip(&queue.history).map(|(number, &signature)| Numbered { number, signature });
+        calls.filter(|call| call.signature == Signature::REFUSED).collect()
     }
 
     /// The number of the first call that is not over.
@@ -239,11 +250,29 @@ impl Group {
                 .map_err(|_| CoreError::Invalid("cannot start a thread"))?;
             queue.has_thread = true;
         }
-        let number = queue.count(call.signature);
-        queue.jobs.push_back(Job { call, number, expires_at: self.expiry(timeout), slot: slot.clone() });
+        let (number, expires_at) = (queue.count(call.signature), self.expiry(timeout));
+        self.first_expiry.fetch_min(expires_at, SeqCst);
+        // The call that has the turn keeps the time for this one, and wakes by itself only to probe.
+        let must_wake = timeout < NEXT_PROBE && !queue.is_idle();
+        queue.jobs.push_back(Job { call, number, expires_at, slot: slot.clone() });
         drop(queue);
+        if must_wake {
+            lock(&self.board).iter().for_each(|board| board.ring_all());
+            self.mesh.change(|state| state.has_news = true);
+        }
         self.has_work.notify();
         Ok(Task { group: self.clone(), slot, work: Work::Collective })
+    }
+
+    /// Whether the time of a job that waits for its turn is up. It says so once.
+    #[inline]
+    pub(crate) fn has_expired_job(&self, now: u64) -> bool {
+        now >= self.first_expiry.load(SeqCst) && {
+            let queue = lock(&self.queue);
+            let first = queue.jobs.iter().map(|job| job.expires_at).min().unwrap_or(NEVER);
+            self.first_expiry.store(if now >= first { NEVER } else { first }, SeqCst);
+            now >= first
+        }
     }
 
     fn next_job(queue: &mut Queue) -> Option<(Job, Box<Workspace>)> {
@@ -378,6 +407,7 @@ impl Group {
         self.has_told_loss.store(true, Relaxed);
         self.is_closed.store(true, SeqCst);
         self.mesh.change(|state| {
+            state.abandon_shrink(self.context, CoreError::CLOSED);
             if state.is_open(self.context) {
                 state.raise(self.context, self.first_unfinished(), Cause::Left(self.mesh.me));
             }

@@ -141,11 +141,18 @@ impl Task {
                     .ok();
             }
             Work::Collective => {}
-            Work::Tagged(request) => group.mesh.change(|state| state.cancel(*request, cause.into())),
-            Work::Shrink => group.mesh.change(|state| state.abandon_shrink(group.context, cause)),
+            Work::Tagged(request) => group.mesh.change(|state| state.mail.give_up(*request, cause)),
+            Work::Shrink => {
+                let is_interrupted = cause == burstwire_core::Error::Interrupted;
+                group.mesh.change(|state| state.abandon_shrink(group.context, cause));
+                // The agreement may have come about while a signal handler ran. Nobody is given that group.
+                if let (true, Ok(Outcome::Shrunk(next))) = (is_interrupted, self.result()) {
+                    next.abort();
+                }
+            }
             Work::Close => {
-                group.abort();
                 slot.finish(Err(Error::Core(cause)));
+                group.abort();
             }
         }
     }

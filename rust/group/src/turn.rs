@@ -125,7 +125,7 @@ impl<'a> Turn<'a> {
     /// Acts on the timers. Returns a member of the board that we wait for and that has left.
     fn keep_time(&self, pause: Pause) -> Option<Id> {
         let (now, Group { mesh, context, .. }) = (self.group.mesh.clock.now(), self.group);
-        if now >= self.expires_at.get() {
+        if now >= self.expires_at.get() || self.group.has_expired_job(now) {
             self.expires_at.set(NEVER);
             self.raise(Cause::Timeout(self.call));
         }
@@ -186,7 +186,8 @@ impl<'a> Turn<'a> {
     }
 
     fn due(&self) -> u64 {
-        self.expires_at.get().min(self.probe_at.get()).min(self.verdict_at.get())
+        let expires_at = self.expires_at.get().min(self.group.first_expiry.load(SeqCst));
+        expires_at.min(self.probe_at.get()).min(self.verdict_at.get())
     }
 }
 

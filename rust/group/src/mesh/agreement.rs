@@ -29,6 +29,8 @@ pub struct Agreement {
     voters: BTreeSet<Id>,
     /// Those that take themselves for the coordinator. They may be unable to reach the real one.
     askers: BTreeSet<Id>,
+    /// Those that have closed the group without shrinking it. For the agreement they are gone.
+    abstainers: BTreeSet<Id>,
     decision: Option<BTreeSet<Id>>,
 }
 
@@ -55,15 +57,23 @@ impl State {
 
     /// The caller waits no longer. If the agreement comes about after all, the new group is closed at once.
     pub fn abandon_shrink(&mut self, context: u64, cause: CoreError) {
-        let Some(Agreement { part: Some(part), voters, .. }) = self.agreements.entries.get(&context) else {
+        let Some(Agreement { part: Some(part), voters, abstainers, .. }) =
+            self.agreements.entries.get(&context)
+        else {
             return;
         };
         let is_missing = |id| match part.coordinator {
             Some(coordinator) if coordinator != self.me => id == coordinator,
-            _ => id != self.me && !voters.contains(&id) && !self.mail.links.is_gone(id),
+            _ => {
+                id != self.me
+                    && !voters.contains(&id)
+                    && !abstainers.contains(&id)
+                    && !self.mail.links.is_gone(id)
+            }
         };
         let missing = name(&ranks(&part.old.members, is_missing));
-        let timeout = Error::Timeout(format!("shrink timed out waiting for {missing}"));
+        let others = if part.coordinator == Some(self.me) { "" } else { ", or for a rank that it waits for" };
+        let timeout = Error::Timeout(format!("shrink timed out waiting for {missing}{others}"));
         part.slot.finish(Err(if cause == CoreError::Timeout { timeout } else { cause.into() }));
         self.has_news = true;
     }
@@ -73,8 +83,13 @@ impl State {
         match agreement.decision.clone() {
             Some(members) => self.mail.links.tell(from, &Notice::Decide { context, members }),
             None if is_vote => self.has_news |= agreement.voters.insert(from),
-            None => drop(agreement.askers.insert(from)),
+            None => self.has_news |= agreement.askers.insert(from),
         }
+    }
+
+    pub(super) fn on_abstention(&mut self, from: Id, context: u64) {
+        let agreement = self.agreements.entries.get_mut(&context);
+        self.has_news |= agreement.is_some_and(|agreement| agreement.abstainers.insert(from));
     }
 
     pub(super) fn on_decision(&mut self, context: u64, members: BTreeSet<Id>) {
@@ -101,12 +116,19 @@ impl State {
 
     pub(super) fn advance_agreements(&mut self) {
         let (me, links, mut decisions) = (self.me, &mut self.mail.links, Vec::new());
-        for (&context, Agreement { part, voters, .. }) in &mut self.agreements.entries {
+        for (&context, Agreement { part, voters, askers, abstainers, .. }) in &mut self.agreements.entries {
             if let Some(error) = &self.halted {
                 part.take().inspect(|part| part.slot.finish(Err(error.clone())));
             }
-            let Some(Part { old, coordinator, .. }) = part else { continue };
-            let living: BTreeSet<_> = old.members.iter().copied().filter(|&id| !links.is_gone(id)).collect();
+            let Some(Part { old, coordinator, .. }) = part else {
+                if self.closed.entries.contains_key(&context) {
+                    let waiting = std::mem::take(voters).into_iter().chain(std::mem::take(askers));
+                    waiting.for_each(|id| links.tell(id, &Notice::Abstain { context }));
+                }
+                continue;
+            };
+            let is_there = |id: &Id| !links.is_gone(*id) && !abstainers.contains(id);
+            let living: BTreeSet<_> = old.members.iter().copied().filter(is_there).collect();
             let lowest = living.first().copied().unwrap_or(me);
             let silent = || living.iter().copied().filter(|id| *id != me && !voters.contains(id));
             match (coordinator.replace(lowest) == Some(lowest), lowest == me) {

@@ -14,7 +14,7 @@ use burstwire_core::sys::copy::copy;
 use super::links::{Item, Landing, Links};
 use super::notice::{Channel, Notice};
 use crate::call::Kind;
-use crate::error::ranks;
+use crate::error::{name, ranks};
 use crate::fault::Cause;
 use crate::task::Slot;
 use crate::{Error, Id, Outcome, Span};
@@ -418,6 +418,21 @@ impl Mail {
     }
 
     /// Ends a request so that a send delivers nothing and a receive loses nothing. Nothing uses its memory afterwards.
+    /// Cancels the request of a blocking call whose wait has ended in `cause`.
+    pub fn give_up(&mut self, number: u64, cause: CoreError) {
+        let error = match self.requests.get(&number) {
+            Some(request @ Request { channel: Channel::Tag(tag), peer, members, .. })
+                if cause == CoreError::Timeout =>
+            {
+                let whom = peer.map_or("any rank".into(), |peer| name(&ranks(members, |id| id == peer)));
+                let what = if request.is_send() { "to receive" } else { "to send" };
+                Error::Timeout(format!("timed out waiting for {whom} {what} a message with tag {tag}"))
+            }
+            _ => cause.into(),
+        };
+        self.cancel(number, error);
+    }
+
     pub fn cancel(&mut self, number: u64, error: Error) {
         let Some(&Request { context, channel, peer, stage, .. }) = self.requests.get(&number) else { return };
         let key = key(context, channel);

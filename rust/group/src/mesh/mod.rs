@@ -4,6 +4,7 @@
 //! the connections. A caller that waits moves the links itself, and the mesh's thread does when no caller has lately.
 
 mod agreement;
+mod dispatch;
 mod links;
 mod mail;
 mod notice;
@@ -263,6 +264,15 @@ impl Mesh {
                 state.on_death(id, "it died while the group was forming", &CoreError::CLOSED)
             });
         }
+    }
+
+    /// Begins to close every group, and ends the waits in `shrink`.
+    pub fn close_all(&self) {
+        self.change(|state| {
+            let contexts: Vec<_> = state.agreements.entries.keys().copied().collect();
+            contexts.into_iter().for_each(|context| state.abandon_shrink(context, CoreError::CLOSED));
+        });
+        self.groups().iter().for_each(|group| drop(group.close()));
     }
 
     /// For when the endpoint is about to close under the groups.

@@ -81,4 +81,8 @@ pub enum Notice {
         context: u64,
         members: BTreeSet<Id>,
     },
+    /// Answers `Vote` or `Ask`: the sender has closed the group without shrinking it.
+    Abstain {
+        context: u64,
+    },
 }

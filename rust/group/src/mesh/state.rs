@@ -7,15 +7,13 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use borsh::BorshDeserialize;
 use burstwire_core::Error as CoreError;
 use burstwire_core::connection::Connection;
 use burstwire_core::sys::time::{Clock, MILLISECOND, NEVER, SECOND};
-use burstwire_core::wake::wait::Step;
 
 use super::agreement::Agreement;
-use super::links::{Links, Read};
-use super::mail::{Mail, Request, Stage, Violation};
+use super::links::Links;
+use super::mail::{Mail, Request, Stage};
 use super::notice::{Channel, Notice};
 use crate::call::Numbered;
 use crate::error::ranks;
@@ -30,8 +28,6 @@ pub const NEXT_PROBE: u64 = SECOND;
 const ROLL_CALL: u64 = 250 * MILLISECOND;
 /// How many groups' faults, closes and agreements are remembered.
 pub const REMEMBERED: usize = 4096;
-/// The most messages that one link moves before the others get their turn.
-const BURST: usize = 64;
 
 pub enum Verdict {
     Sound,
@@ -42,7 +38,7 @@ pub enum Verdict {
 pub(super) struct Entry {
     pub group: Arc<Group>,
     /// The members that have said that they have closed it.
-    left: BTreeSet<Id>,
+    pub left: BTreeSet<Id>,
     /// Those that a tagged message has gone to.
     sent_to: BTreeSet<Id>,
     /// Whoever waits for its close.
@@ -75,13 +71,13 @@ impl<T> Recent<T> {
 
 pub struct State {
     pub(super) me: Id,
-    size: usize,
+    pub(super) size: usize,
     clock: Clock,
-    pub(super) mail: Mail,
+    pub(crate) mail: Mail,
     pub(super) groups: BTreeMap<u64, Entry>,
     pub(super) closed: Recent<()>,
     /// With what is known of the cause.
-    dead: BTreeMap<Id, String>,
+    pub(super) dead: BTreeMap<Id, String>,
     /// With the time at which each was first heard of.
     faults: Recent<(Fault, u64)>,
     pub(super) agreements: Recent<Agreement>,
@@ -167,7 +163,7 @@ impl State {
         self.on_fault(context, Fault { number, finder: self.me, cause, present: BTreeSet::new() });
     }
 
-    fn on_fault(&mut self, context: u64, mut heard: Fault) {
+    pub(super) fn on_fault(&mut self, context: u64, mut heard: Fault) {
         let (is_new, now) = (!self.faults.entries.contains_key(&context), self.clock.now());
         let (fault, _) = self.faults.entry(context, || (heard.clone(), now));
         let before = (fault.number, fault.present.len());
@@ -337,138 +333,6 @@ impl State {
         self.has_news |= !self.faults.entries.is_empty();
     }
 
-    /// Compares a member's call with ours of the same number, if we have made that.
-    fn compare(&mut self, other: Id, context: u64, theirs: Option<Numbered>) {
-        if let Some(theirs) = theirs
-            && let Some(signature) =
-                self.groups.get(&context).and_then(|entry| entry.group.signature(theirs.number))
-            && !signature.matches(theirs.signature)
-        {
-            self.raise(
-                context,
-                theirs.number,
-                Cause::Mismatch { ours: Numbered { signature, ..theirs }, other, theirs },
-            );
-        }
-    }
-
-    fn on_letter(
-        &mut self,
-        from: Id,
-        context: u64,
-        channel: Channel,
-        offer: Option<(u64, u64)>,
-        payload: &[u8],
-    ) -> Result<(), Violation> {
-        self.compare(from, context, channel.call());
-        let is_wanted = match self.groups.get(&context) {
-            Some(entry) => channel.call().is_some() || !entry.group.is_closed(),
-            None => !self.closed.entries.contains_key(&context),
-        };
-        self.mail.arrive(from, (context, channel), offer, payload, is_wanted)
-    }
-
-    fn on_notice(&mut self, from: Id, link: u64, mut bytes: &[u8]) -> Result<(), Violation> {
-        match Notice::deserialize(&mut bytes).map_err(|_| "a notice cannot be read")? {
-            Notice::Eager { context, channel } => self.on_letter(from, context, channel, None, bytes)?,
-            Notice::Offer { context, channel, request, len } => {
-                self.on_letter(from, context, channel, Some((request, len)), &[])?
-            }
-            Notice::Accept { request } => self.mail.on_accept(from, request),
-            Notice::Refuse { request } => {
-                if self.mail.standing(from, request).is_some() {
-                    self.mail.fail(request, from);
-                }
-            }
-            Notice::Withdraw { request } => self.mail.on_withdraw(from, request)?,
-            Notice::Body { request } => {
-                if self.mail.links.peer(from).reading(request).is_some() {
-                    return Err("it has sent a body twice");
-                }
-                let landing = self.mail.landing(from, request)?;
-                self.mail.links.peer(from).links.get_mut(&link).map(|link| link.aim(landing));
-            }
-            Notice::Credit { bytes } => self.mail.on_credit(from, bytes),
-            Notice::Waiting { context, .. } if self.closed.entries.contains_key(&context) => {
-                self.mail.links.tell(from, &Notice::Closed { context });
-            }
-            Notice::Waiting { context, call } => self.compare(from, context, call),
-            Notice::Closed { context } => {
-                self.has_news |= self.groups.get_mut(&context).is_some_and(|entry| entry.left.insert(from));
-            }
-            Notice::Dead { members } => {
-                for id in members.into_iter().filter(|&id| (id as usize) < self.size).collect::<Vec<_>>() {
-                    if !self.dead.contains_key(&id) {
-                        self.on_death(id, "another rank has seen it die or fall silent", &CoreError::CLOSED);
-                    }
-                }
-            }
-            Notice::Fault { context, mut fault } => {
-                fault.present.retain(|&id| (id as usize) < self.size);
-                self.on_fault(context, fault);
-            }
-            Notice::Vote { context } => self.on_vote(from, context, true),
-            Notice::Ask { context } => self.on_vote(from, context, false),
-            Notice::Decide { context, members } => self.on_decision(context, members),
-        }
-        Ok(())
-    }
-
-    /// Moves what a link can. Returns whether it has more to do.
-    pub(super) fn step(&mut self, id: Id, number: u64, buffer: &mut Vec<u8>) -> bool {
-        let mut has_more = true;
-        for _ in 0..BURST {
-            match self.mail.links.peer(id).write() {
-                Step::Done(body) => body.into_iter().for_each(|request| self.mail.on_sent(request)),
-                step => {
-                    has_more = step != Step::Blocked;
-                    break;
-                }
-            }
-        }
-        self.has_news |= self.groups.is_empty();
-        for _ in 0..BURST {
-            let peer = self.mail.links.peer(id);
-            let is_flooded = peer.is_flooded();
-            let Some(link) = peer.links.get_mut(&number) else { return false };
-            let had_spoken = link.has_spoken;
-            let handled = match link.read() {
-                _ if is_flooded => Err("it does not read"),
-                Ok(Step::Blocked) => return has_more,
-                Ok(Step::Moved(_) | Step::Committed) => return true,
-                Ok(Step::Done(Read::Body { request, len })) => self.mail.on_body(id, request, len),
-                Ok(Step::Done(Read::Notice(bytes))) => {
-                    bytes.clone_into(buffer);
-                    link.has_spoken = true;
-                    self.on_notice(id, number, buffer)
-                }
-                Err(CoreError::TooSmall { .. }) => Err("a message is too long"),
-                Err(error) => {
-                    self.on_end(id, number, had_spoken, &error);
-                    return false;
-                }
-            };
-            if let Err(what) = handled {
-                let why = format!("it broke the protocol: {what}");
-                self.on_death(id, &why, &CoreError::lost(&why));
-            }
-        }
-        true
-    }
-
-    fn on_end(&mut self, id: Id, number: u64, had_spoken: bool, error: &CoreError) {
-        match error {
-            CoreError::Lost(why) if had_spoken => self.on_death(id, why, error),
-            CoreError::Lost(_) | CoreError::Ended => {
-                self.mail.links.detach(id, number, error);
-                if self.mail.links.peer(id).links.is_empty() {
-                    self.on_gone(id, error);
-                }
-            }
-            _ => self.halt(error.clone().into()),
-        }
-    }
-
     /// Ends the calls that a thread is blocked in, and the receives. `slot` is finished once the rest is over.
     pub fn close(&mut self, context: u64, slot: &Arc<Slot>) {
         let Some(entry) = self.groups.get_mut(&context) else { return slot.finish(Ok(Outcome::Nothing)) };
@@ -565,6 +429,7 @@ impl State {
         for context in self.groups.iter().filter(is_done).map(|(context, _)| *context).collect::<Vec<_>>() {
             let Some(Entry { group, sent_to, closers, .. }) = self.groups.remove(&context) else { continue };
             self.closed.entry(context, || ());
+            self.has_news |= self.agreements.entries.contains_key(&context);
             self.mail.turn_all_away(context, true);
             let lost = ranks(&group.members, |id| sent_to.contains(&id) && self.dead.contains_key(&id));
             let result = match lost.is_empty() || group.has_told_loss.load(Relaxed) {
