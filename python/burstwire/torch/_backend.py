@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Backend as _Base
 
 from burstwire import errors
+from burstwire._dlpack import capsule_of
 from burstwire.group import Group
 from burstwire.torch._errors import Refused, as_torch_error, as_torch_errors
 from burstwire.torch._monitored_barrier import monitored_barrier
@@ -39,9 +40,13 @@ def _only(items: Sequence[Any]) -> Any:
     return items[0]
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def _written(tensor: Tensor, copies: list[_Copy]) -> Tensor:
     """As with Gloo, autograd does not count the write."""
-    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    if _is_dense(tensor):
         return tensor.data
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     copies.append((tensor, dense))
@@ -116,12 +121,12 @@ class Backend(_Base):
         return self._run(opts, [(self._group.broadcast, buf, opts.rootRank)], copies, tensors)
 
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
-        if _only(tensors).is_sparse:
+        if (tensor := _only(tensors)).is_sparse:
             return self.allreduce_sparse(tensors, opts)
         copies: list[_Copy] = []
-        return self._run(
-            opts, [(self._group.all_reduce, _written(tensors[0], copies), _op(opts))], copies, tensors
-        )
+        is_plain = _is_dense(tensor) and not tensor.is_quantized
+        buf = capsule_of(torch, tensor) if is_plain else _written(tensor, copies)
+        return self._run(opts, [(self._group.all_reduce, buf, _op(opts))], copies, tensors)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work | None:
         copies: list[_Copy] = []

@@ -2,6 +2,7 @@
 
 use burstwire_group::Dtype;
 use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
 
 use crate::buffers::{Message, View};
 use crate::dlpack::Tensor;
@@ -51,6 +52,10 @@ pub fn describe<'py>(
     object: &Bound<'py, PyAny>,
     is_written: bool,
 ) -> PyResult<(View<'py>, Dtype, [usize; 2])> {
+    // The torch backend has checked its tensor already, and saves microseconds by giving only the capsule.
+    if object.is_exact_instance_of::<PyCapsule>() {
+        return describe(Tensor::from_capsule(object.clone())?.as_any(), is_written);
+    }
     let mut view = if is_written { View::writable(object) } else { View::readable(object) }?;
     let (format, (rows, mut size)) = (view.format(), view.layout());
     let mut dtype = of_format(format, size);

@@ -19,7 +19,8 @@ use crate::{Call, Kind, Span};
 /// Every cut is at a multiple of this, and so between two items of any type.
 const GRAIN: usize = 64;
 /// Data is cut into about four rounds, so that readers start while the writer is busy, but not finer than this.
-const LEAST_PIECE: usize = 16 << 10;
+/// With shorter pieces, a seat would never try writing past the cache, which is twice as fast between distant cores.
+const LEAST_PIECE: usize = 64 << 10;
 /// While all the ranks' buffers together are this short, each rank reduces them all. Beyond it, each reduces a slice.
 const MOST_UNSLICED: usize = 64 << 10;
 /// How often a rank looks for another's slot before it goes back to the wait loop.
