@@ -1,5 +1,6 @@
 """Collectives of float32: a `Group` beside mpi4py, and the torch backend beside Gloo."""
 
+import gc
 import os
 import time
 
@@ -100,6 +101,19 @@ def collectives(library, rank, size, host, names, seconds):
         yield timed(calls[kind], arguments, add_up, seconds)
 
 
+def ddp_step(torch):
+    layers = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(6)))
+    model, batch = torch.nn.parallel.DistributedDataParallel(layers), torch.randn(8, 1024)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step():
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
 def in_torch(library, rank, size, host, names, seconds):
     import torch
     import torch.distributed as dist
@@ -114,22 +128,15 @@ def in_torch(library, rank, size, host, names, seconds):
 
     for name in names:
         if name == DDP:
-            layers = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(6)))
-            model, batch = torch.nn.parallel.DistributedDataParallel(layers), torch.randn(8, 1024)
-            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-
-            def step(model, batch, optimizer):
-                optimizer.zero_grad()
-                model(batch).square().mean().backward()
-                optimizer.step()
-
-            yield timed(step, (model, batch, optimizer), add_up, 4 * seconds)
+            yield timed(ddp_step(torch), (), add_up, 4 * seconds)
             continue
         out, _, expected = buffers("all_reduce", SIZES[name.partition(" ")[2]], rank, size)
         add_up(out)
         if not (out == expected).all():
             raise RuntimeError(f"{name} is wrong")
         yield timed(dist.all_reduce, (torch.from_numpy(out).zero_(),), add_up, seconds)
+    # Gloo can abort at exit if a model still holds its threads.
+    gc.collect()
     dist.destroy_process_group()
 
 
