@@ -44,10 +44,8 @@ fn take_part(board: Arc<Board>, me: usize, writers: usize, rounds: u8) {
             wait(&board, || (label = seat.label(member), label.is_none().then_some(member)).1);
             seat.read(member, 0, &mut byte, false);
             // SAFETY: it was initialised.
-            assert_eq!(
-                (label, unsafe { byte[0].assume_init() }),
-                (Some([round.into(), 0, 0]), round + member as u8)
-            );
+            let byte = unsafe { byte[0].assume_init() };
+            assert_eq!((label, byte), (Some([round.into(), 0, 0]), round + member as u8));
         }
         seat.finish();
     }
