@@ -23,10 +23,10 @@ test: build $(VENV)/.test
 	$(MAKE) --jobs=2 --keep-going --output-sync --assume-old=build test-host test-conformance
 
 test-host: build $(VENV)/.test
-	$(BIN)/pytest --ignore tests/conformance --ignore tests/rdma --ignore tests/release --ignore tests/torch
+	$(BIN)/pytest --ignore tests/conformance --ignore tests/group --ignore tests/rdma --ignore tests/release --ignore tests/torch
 
 test-conformance: build $(VENV)/.test
-	$(BIN)/pytest tests/conformance tests/rdma --deselect $(OVER_VERBS)
+	$(BIN)/pytest tests/conformance tests/group tests/rdma --deselect $(OVER_VERBS)
 
 # In an emulated guest, this takes as long as all of `make test`.
 test-verbs: build $(VENV)/.test

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import burstwire as bw
-from tests.support.groups import check, failure
+from tests.support.groups import Ranks, check, failure
 
 
 def floats(count, dtype="f4"):
@@ -52,7 +52,9 @@ def test_a_call_that_is_refused_for_a_number_still_counts(ranks, odd):
     assert [kind for kind, _, _ in ranks(2).run(failure, calls)] == ["ValueError"] * 2
 
 
-def test_a_rank_that_is_out_of_step_after_a_refusal_elsewhere_does_not_hang(ranks):
+def test_a_rank_that_is_out_of_step_after_a_refusal_elsewhere_does_not_hang(spawn):
+    """Only shared memory has rounds, in which a rank can fall behind."""
+
     def calls(group):
         if group.rank:
             failure(group, lambda group: group.broadcast(b"read-only", 0))
@@ -61,7 +63,7 @@ def test_a_rank_that_is_out_of_step_after_a_refusal_elsewhere_does_not_hang(rank
         group.broadcast(floats(1), 1)
         group.recv_into(floats(1))
 
-    assert [kind for kind, _, _ in ranks(2).run(failure, calls)] == ["ValueError"] * 2
+    assert [kind for kind, _, _ in Ranks([spawn(), spawn()]).run(failure, calls)] == ["ValueError"] * 2
 
 
 def test_a_timeout_counts_while_the_call_waits_for_its_turn(ranks):

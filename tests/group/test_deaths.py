@@ -42,7 +42,7 @@ def test_a_rank_that_is_killed_in_a_collective(ranks, victim, count):
 @pytest.mark.parametrize("second", [0, 3])
 def test_a_rank_that_is_killed_during_shrink(ranks, second):
     def die_while_shrinking(group):
-        assert failure(group, bw.Group.barrier)[0] == "PeerLost"
+        assert failure(group, check, "all_reduce", "f4", 10)[0] == "PeerLost"
         threading.Timer(0.05, die).start()
         group.shrink()
 
@@ -86,9 +86,10 @@ def test_a_subgroup_without_the_dead_rank_goes_on(ranks):
     world = ranks(4, peer_timeout=3)
     world.run(split)
     world.run(bw.Group.barrier, ranks=range(4))
-    world.processes[0].kill()
-    assert world.run(lambda _: failure(groups.half, bw.Group.barrier), ranks=[1])[0][::2] == ("PeerLost", [0])
-    world.run(lambda _: check(groups.half, "all_reduce", "f4", 10), ranks=[2, 3])
+    world.processes[3].kill()
+    [(kind, text, lost)] = world.run(lambda _: failure(groups.half, bw.Group.barrier), ranks=[2])
+    assert (kind, lost, "numbered 3 in the first group" in text) == ("PeerLost", [1], True)
+    world.run(lambda _: check(groups.half, "all_reduce", "f4", 10), ranks=[0, 1])
 
 
 def test_a_grid_recovers_if_each_rank_aborts_its_subgroups_first(ranks):
@@ -102,15 +103,12 @@ def test_a_grid_recovers_if_each_rank_aborts_its_subgroups_first(ranks):
             while True:
                 row.barrier()
                 column.barrier()
-        except bw.PeerLost as error:
-            text = str(error)
-        row.abort()
-        column.abort()
-        return group.shrink().size, text
+        except bw.PeerLost:
+            row.abort()
+            column.abort()
+        return group.shrink().size
 
-    results = [job.result() for job in ranks(4, peer_timeout=3).start(work)[:3]]
-    assert [size for size, _ in results] == [3] * 3
-    assert any("numbered 3 in the first group" in text for _, text in results)
+    assert [job.result() for job in ranks(4, peer_timeout=3).start(work)[:3]] == [3] * 3
 
 
 @pytest.mark.parametrize("how", ["close", "abort", "exit"])

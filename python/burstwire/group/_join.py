@@ -114,7 +114,7 @@ def _claim_rank_0(seat: Seat, options: Options) -> None:
     try:
         with pool.for_connect(options) as runtime:
             conn = dial(
-                runtime.hold, str(seat.address), hello_of(runtime, 0, seat.size).pack(), _LAST_WORD, False
+                runtime.hold, str(seat.address), hello_of(runtime, 0, seat.size).pack(), _LAST_WORD, True
             )
             read_answer(conn.recv(timeout=_LAST_WORD), seat.size)
     except ConfigError as error:
