@@ -90,7 +90,7 @@ def test_insisting_on_encryption_leaves_only_shared_memory_with_the_release(rele
         if transport == "shm":
             traffic.exchange(dialling.connect(listener.address), listener.accept())
         else:
-            with pytest.raises(bw.AuthError, match=r"encrypt=True.*release 0\.1\.0"):
+            with pytest.raises(bw.AuthError, match=r"encrypt=True.*a release that cannot"):
                 dialling.connect(listener.address)
 
 
