@@ -42,6 +42,7 @@ def learn(address):
                     actor.isend_object(weights)  # returns at once, so no actor holds the others up
                 except bw.PeerLost:
                     selector.unregister(actor)
+                    actor.abort()  # or a warning would say that it may lack its weights
                     seen["lost"] += 1
     assert (weights["policy"] == weights["step"]).all()
     print(f"Learnt from 3 actors, and lost {seen['lost']} on the way: {dict(seen)}")
