@@ -17,7 +17,7 @@ def test_help_has_examples_and_the_manual_has_every_option(command):
     assert_succeeded(done)
     text = done.stdout.decode()
     assert f"examples:\n  burstwire {command}" in text
-    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/commands.md").read_text()
     assert [option for option in re.findall(r"--[a-z-]+", text) if option not in manual] == []
 
 

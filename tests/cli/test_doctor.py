@@ -54,7 +54,7 @@ def test_a_sound_host():
         assert_found(found[check], "ok")
     assert {"libibverbs", "memlock", "interfaces"} < set(found)
     assert SECRET not in json.dumps(found)
-    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/commands.md").read_text()
     assert [check for check in found if f"`{check}`" not in manual] == []
 
 

@@ -1,4 +1,4 @@
-"""Any message into `recv_frames`, against a reader that was written from docs/wire.md."""
+"""Any message into `recv_frames`, against a reader that was written from docs/internals/wire.md."""
 
 import struct
 

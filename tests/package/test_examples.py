@@ -34,9 +34,9 @@ def test_an_example(tmp_path, name, result, chosen):
     assert done.stdout.startswith(result)
 
 
-@pytest.mark.parametrize("name", ["transfers.md", "objects.md", "groups.md"])
+@pytest.mark.parametrize("name", ["large-messages.md", "objects.md", "groups.md"])
 def test_the_programs_in_a_page_print_what_their_comments_say(tmp_path, name):
-    page = (EXAMPLES.parent / "docs" / name).read_text()
+    page = (EXAMPLES.parent / "docs/guide" / name).read_text()
     programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert programs
     for program in programs:

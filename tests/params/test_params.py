@@ -16,7 +16,7 @@ from burstwire.params._table import PARAMETERS, TABLE
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-MANUAL = Path(__file__).parents[2] / "docs" / "parameters.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/parameters.md"
 MIB = 1 << 20
 NUMERIC = [row for row in TABLE if row.unit != "text"]
 COUPLED = ("tx_burst", "qp_size", "cq_size", "reply_time", "rtu_time", "backoff_cap", "ib_mtu")

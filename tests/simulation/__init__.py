@@ -1,1 +1,1 @@
-"""Whole endpoints in virtual time. `docs/simulation.md` describes the method."""
+"""Whole endpoints in virtual time. `docs/internals/simulation.md` describes the method."""

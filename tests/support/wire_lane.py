@@ -1,4 +1,4 @@
-"""The lane of a client over UDP, written from docs/wire.md. It shares no code with the library."""
+"""The lane of a client over UDP, written from docs/internals/wire.md. It shares no code with the library."""
 
 import functools
 import socket

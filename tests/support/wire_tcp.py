@@ -1,4 +1,4 @@
-"""Clients on a bare TCP socket, written from docs/wire.md. They share no code with the library."""
+"""Clients on a bare TCP socket, written from docs/internals/wire.md. They share no code with the library."""
 
 import socket
 import struct

@@ -1,4 +1,4 @@
-"""A client of wire version 1 on a bare socket, written from docs/wire.md.
+"""A client of wire version 1 on a bare socket, written from docs/internals/wire.md.
 
 It shares no code with the library, so it also stands for the first release: later ones must talk to it.
 """

@@ -1,4 +1,4 @@
-"""An encrypting client on a bare socket, written from docs/wire.md. It shares no code with the library."""
+"""An encrypting client on a bare socket, from docs/internals/wire.md. It shares no code with the library."""
 
 import hashlib
 import hmac

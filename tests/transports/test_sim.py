@@ -44,7 +44,7 @@ def crosses(sender, receiver, timeout=PATIENCE):
 
 
 def test_the_example_in_the_docs_passes(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "testing.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guide/testing.md").read_text()
     (tmp_path / "test_example.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     run = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
     assert "3 passed" in run.stdout, run.stdout

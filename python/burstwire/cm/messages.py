@@ -1,4 +1,4 @@
-"""The messages of the handshake, little-endian. `docs/wire.md` describes them."""
+"""The messages of the handshake, little-endian. `docs/internals/wire.md` describes them."""
 
 import functools
 import struct

@@ -1,5 +1,5 @@
 //! Hiding and authenticating one direction of a connection, as QUIC does: AES-GCM with a counter as the nonce, and a
-//! key that is replaced long before it wears out. `docs/wire.md` gives the derivations.
+//! key that is replaced long before it wears out. `docs/internals/wire.md` gives the derivations.
 
 use ring::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, Tag, UnboundKey};
 use ring::hkdf::{HKDF_SHA256, Prk};

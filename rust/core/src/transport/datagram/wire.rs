@@ -1,4 +1,4 @@
-//! Packet layouts, little-endian. `docs/wire.md` describes them.
+//! Packet layouts, little-endian. `docs/internals/wire.md` describes them.
 
 use std::ops::Range;
 

@@ -1,4 +1,4 @@
-//! What a TCP socket carries: a greeting, and then frames. `docs/wire.md` describes them.
+//! What a TCP socket carries: a greeting, and then frames. `docs/internals/wire.md` describes them.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
