@@ -95,7 +95,7 @@ def run(library, link, places, jobs, seconds, connections, env=None):
         return _start(stack, argv, environment)
 
     with contextlib.ExitStack() as stack:
-        if library == MPI:
+        if MPI in (library, LIBRARIES[library].way_of):
             processes = [worker(places[0], launcher=_launcher(2))]
         else:
             follower = worker(places[1])

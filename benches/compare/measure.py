@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import datetime
+import statistics
 import sys
 import time
 
 from benches.compare import launch, machine, results
+from benches.compare.libraries import ways
 from benches.compare.links import LINKS
 from benches.compare.workloads import WORKLOADS
 
@@ -14,9 +16,15 @@ from benches.compare.workloads import WORKLOADS
 FEW_ROUNDS = 3
 
 
-def _session(row, library):
-    """Jobs with the same answer run one after another in one pair of processes."""
-    return row.link, library, WORKLOADS[row.job_of(library).workload].crowd
+def _sessions(row, library):
+    """One for each way to use the library. The jobs of a session run in turn in one pair of processes."""
+    workload = row.job_of(library).workload
+    return [(row.link, way, WORKLOADS[workload].crowd) for way in ways(library, workload)]
+
+
+def _fastest(metric, candidates):
+    best = min if metric.lower_is_better else max
+    return best(candidates, key=lambda runs: statistics.median(run[metric.key] for run in runs))
 
 
 def in_order(jobs):
@@ -49,7 +57,8 @@ def measure(rows, wanted, rounds, seconds, connections):
             start, plan = time.monotonic(), collections.defaultdict(dict)
             for row in (row for row in entrants if number < needed[row]):
                 for library in entrants[row]:
-                    plan[_session(row, library)][row.job_of(library)] = None
+                    for session in _sessions(row, library):
+                        plan[session][row.job_of(library)] = None
             for session, planned in list(plan.items())[:: -1 if number % 2 else 1]:
                 if session in failed:
                     continue
@@ -67,15 +76,17 @@ def measure(rows, wanted, rounds, seconds, connections):
 
     summaries = []
     for row, libraries in entrants.items():
-        sessions = {library: _session(row, library) for library in libraries}
+        sessions = {library: _sessions(row, library) for library in libraries}
         ran = {
-            library: samples[session, row.job_of(library)][: needed[row]]
-            for library, session in sessions.items()
-            if session not in failed
+            library: _fastest(row.metric, [samples[each, row.job_of(library)][: needed[row]] for each in own])
+            for library, own in sessions.items()
+            if failed.keys().isdisjoint(own)
         }
         conditions = {"rounds": needed[row], "seconds": seconds, "connections": connections}
         conditions |= {"date": datetime.date.today().isoformat(), "busy_cores": busy}
-        conditions["failures"] = [failed[session] for session in sessions.values() if session in failed]
+        conditions["failures"] = [
+            failed[session] for own in sessions.values() for session in own if session in failed
+        ]
         if sessions:
             summaries.append(results.summarise(row, ran) | conditions)
     return {"machine": machine.describe(), "rows": summaries, "skipped": skipped}

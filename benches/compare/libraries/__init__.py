@@ -17,6 +17,10 @@ class Library(NamedTuple):
     #: The module that must be installed.
     needs: str | None = None
     options: dict | None = None
+    #: The library that this is another way to use. A row shows the fastest of a library's ways.
+    way_of: str | None = None
+    #: The workloads in which that way differs.
+    workloads: tuple[str, ...] = ()
 
     def open(self, end):
         module, name = self.channel.split(".")
@@ -29,6 +33,8 @@ LIBRARIES = {
     OURS_TCP: Library("ours.Burstwire", "burstwire", {"transport": "tcp"}),
     **{name: Library("ours.Burstwire", "burstwire", {"tx_burst": burst}) for name, burst in BURSTS.items()},
     MPI: Library("mpi.Mpi", "mpi4py"),
+    "mpi4py, Isend": Library("mpi.Isend", "mpi4py", way_of=MPI, workloads=("stream", "bulk")),
+    "mpi4py, persistent": Library("mpi.Persistent", "mpi4py", way_of=MPI, workloads=("stream", "bulk")),
     ZMQ: Library("zeromq.Zmq", "zmq"),
     ICEORYX: Library("iceoryx.Iceoryx", "iceoryx2"),
     ASYNCIO: Library("event_loop.AsyncioTcp"),
@@ -42,3 +48,8 @@ LIBRARIES = {
     UDP_POLLED: Library("bare.UdpPolled"),
     UDP_TRAINS: Library("bare.UdpTrains"),
 }
+
+
+def ways(library, workload):
+    others = (name for name, it in LIBRARIES.items() if it.way_of == library and workload in it.workloads)
+    return [library, *others]
