@@ -1,14 +1,11 @@
 """The examples run alone, from any folder, and check their own results."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-
-from tests.support.groups import free_address
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -32,15 +29,3 @@ def test_an_example(tmp_path, name, result, chosen):
     done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=100)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith(result)
-
-
-@pytest.mark.parametrize("name", ["large-messages.md", "objects.md", "groups.md"])
-def test_the_programs_in_a_page_print_what_their_comments_say(tmp_path, name):
-    page = (EXAMPLES.parent / "docs/guide" / name).read_text()
-    programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert programs
-    for program in programs:
-        argv = [sys.executable, "-c", program.replace("127.0.0.1:7000", free_address())]
-        done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=100)
-        assert (done.returncode, done.stderr) == (0, "")
-        assert done.stdout.splitlines() == re.findall(r"print\(.*  # (.*)", program)

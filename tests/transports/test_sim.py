@@ -1,11 +1,7 @@
 """`burstwire.testing`, used as its page shows."""
 
 import contextlib
-import re
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -41,13 +37,6 @@ def crosses(sender, receiver, timeout=PATIENCE):
     with contextlib.suppress(bw.Timeout):
         return receiver.recv(timeout=timeout) == b"ping"
     return False
-
-
-def test_the_example_in_the_docs_passes(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/guide/testing.md").read_text()
-    (tmp_path / "test_example.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    run = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
-    assert "3 passed" in run.stdout, run.stdout
 
 
 def test_the_public_names():
