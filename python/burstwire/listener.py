@@ -50,9 +50,10 @@ class Listener:
         self._hold = runtime.hold(lambda now: sweep(service))
         try:
             with runtime.lock:
-                is_added = not runtime.closed and runtime.services.add(service, self._backlog)
-                for transport in runtime.local.transports.values() if is_added else ():
+                # The transports come first, because the manager answers for a service as soon as it is added.
+                for transport in () if runtime.closed else runtime.local.transports.values():
                     transport.listen(runtime.address)
+                is_added = not runtime.closed and runtime.services.add(service, self._backlog)
             runtime.check_open()
             if not is_added:
                 raise BindError(errno.EADDRINUSE, f"cannot listen on {self._address}: Address already in use")
@@ -84,7 +85,7 @@ class Listener:
 
     def _take(self, wrap: Callable[[_core.Connection], T]) -> T | None:
         self._runtime.core.check()
-        if connection := self._backlog.take(wrap):
+        if connection := self._backlog.take(lambda taken: wrap(self._runtime.driver.disown(taken))):
             return connection
         if self._backlog.closed:
             raise closed_error(f"the listener on {self._address}")
@@ -115,9 +116,11 @@ class Listener:
         """Stop listening, and abort the connections that were never accepted. The others stay open."""
         if self._runtime.core.inherited:
             return
-        # No signal handler can run between these two lines, and after them the manager would do the rest.
-        self._backlog.closed = True
-        self._hold.release()
+        # The lock makes a second caller wait until the hold is gone, so that the port is free for it too.
+        with self._runtime.lock:
+            # No signal handler can run between these two lines, and after them the manager would do the rest.
+            self._backlog.closed = True
+            self._hold.release()
         self._runtime.services.sweep(self._service)
         self._after_close()
 

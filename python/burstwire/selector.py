@@ -4,6 +4,7 @@ from types import TracebackType
 from typing import Self
 
 from burstwire import _core
+from burstwire._threads import RLock
 from burstwire.listener import Listener
 
 __all__ = ["Selector"]
@@ -17,22 +18,28 @@ class Selector:
     def __init__(self) -> None:
         self._native = _core.Selector()
         self._members: dict[int, Member] = {}
+        #: Keeps the two tables alike. A forked child must not take it.
+        self._lock = RLock()
 
     def register(self, x: Member) -> None:
         """Watch a connection or a listener. Doing so twice is harmless."""
         if not isinstance(x, _core.Connection | Listener):
             raise TypeError(f"a selector watches a Connection or a Listener, not {type(x).__name__}")
-        self._members[id(x)] = x
-        try:
-            self._native.add(id(x), x._backlog.flag if isinstance(x, Listener) else x)
-        except BaseException:
-            self._members.pop(id(x), None)
-            raise
+        self._native.check()
+        with self._lock:
+            self._members[id(x)] = x
+            try:
+                self._native.add(id(x), x._backlog.flag if isinstance(x, Listener) else x)
+            except BaseException:
+                self._members.pop(id(x), None)
+                raise
 
     def unregister(self, x: Member) -> None:
         """Stop watching it, if it was watched."""
-        self._native.remove(id(x))
-        self._members.pop(id(x), None)
+        self._native.check()
+        with self._lock:
+            self._native.remove(id(x))
+            self._members.pop(id(x), None)
 
     def select(self, *, timeout: float | None = None) -> list[Member]:
         """Wait until any member is ready, and return those that are. The list is empty after a timeout."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from burstwire import _core, address
+from burstwire._threads import RLock
 from burstwire.errors import ConfigError
 
 __all__ = ["Network"]
@@ -27,7 +28,7 @@ class Network:
     ) -> None:
         if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**64:
             raise ConfigError(f"seed={seed!r} is not valid: use a whole number from 0 to 2**64 - 1")
-        self._network = _core.SimNetwork(seed)
+        self._network, self._lock = _core.SimNetwork(seed), RLock()
         self.configure(loss=loss, duplicate=duplicate, reorder=reorder, delay=delay)
 
     @property
@@ -47,7 +48,8 @@ class Network:
         for name, value in {"loss": loss, "duplicate": duplicate, "reorder": reorder, "delay": delay}.items():
             if not isinstance(value, int | float | None):
                 raise ConfigError(f"{name}={value!r} is not valid: use a number")
-        self._network.configure(loss=loss, duplicate=duplicate, reorder=reorder, delay=delay)
+        with self._lock:
+            self._network.configure(loss=loss, duplicate=duplicate, reorder=reorder, delay=delay)
 
     @contextmanager
     def partition(self, *addresses: str) -> Iterator[None]:

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from tests.support import world as worlds
@@ -34,6 +36,9 @@ def pytest_generate_tests(metafunc):
 def world(request, transport):
     with worlds.World.for_test(request, transport, request.config.getoption("--host"), request.param) as made:
         yield made
+        # Importing a module that needs the GIL turns it on for good, and the suite would then prove nothing.
+        if "t" in sys.abiflags:
+            assert not sys._is_gil_enabled()
 
 
 @pytest.fixture

@@ -73,6 +73,15 @@ def test_the_import_loads_nothing_heavy():
     assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"burstwire"}
 
 
+def test_the_import_leaves_the_gil_as_it_was(monkeypatch):
+    monkeypatch.delenv("PYTHON_GIL", raising=False)
+    code = (
+        "import sys, burstwire.aio, burstwire.testing; print(getattr(sys, '_is_gil_enabled', lambda: True)())"
+    )
+    has_gil = "t" not in sys.abiflags
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{has_gil}\n"
+
+
 def test_the_import_starts_no_thread_and_opens_nothing():
     code = """
 import os

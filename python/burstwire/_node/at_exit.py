@@ -25,17 +25,25 @@ os.register_at_fork(after_in_child=_child_crash.clear)
 
 def call_last(action: Action) -> None:
     """Every call must give the same action, which runs once."""
-    global _hook, _watches_child
+    global _watches_child
     if _hook is None or _hook() is None:
-        # `atexit` lets go of its hooks after it has run them all, and of those that came too late to run too.
-        def hook() -> None:
-            pass
-
-        atexit.register(hook)
-        _hook = weakref.ref(hook, lambda _: _end(action))
+        _register(action)
     if not _watches_child and _is_multiprocessing_child():
         _watch_child(action)
         _watches_child = True
+
+
+def _register(action: Action) -> None:
+    """`atexit` lets go of its hooks after it has run them all, and of those that came too late to run too."""
+    global _hook
+
+    # With no GIL, an object is freed only once the thread that made it runs, which a daemon may never do. So
+    # the exiting thread replaces the hook with one of its own.
+    def hook() -> None:
+        _register(action)
+
+    atexit.register(hook)
+    _hook = weakref.ref(hook, lambda dropped: _end(action) if dropped is _hook else None)
 
 
 def _end(action: Action) -> None:

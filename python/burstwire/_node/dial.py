@@ -102,9 +102,10 @@ class Attempt:
         self._runtime.driver.submit(lambda now: self._runtime.manager.cancel(self._id, Timeout(), now))
 
     def take(self) -> _core.Connection:
-        result, self.result = self.result, None
+        with self._lock:
+            result, self.result = self.result, None
         if isinstance(result, _core.Connection):
-            return result
+            return self._runtime.driver.disown(result)
         _core.end_if_exiting()
         if result:
             # Raising the error that this frame holds would make a cycle that keeps every caller's frame.

@@ -323,7 +323,7 @@ def open_endpoint(
 
 def started() -> list[Runtime]:
     """The endpoints of this process that have a port and threads."""
-    return [runtime for ref in list(_started) if (runtime := ref()) and not runtime.is_gone]
+    return [runtime for ref in _started.copy() if (runtime := ref()) and not runtime.is_gone]
 
 
 def _close_all(clean: bool) -> None:

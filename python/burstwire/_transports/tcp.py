@@ -46,10 +46,12 @@ class Tcp(Carrier):
 
     def _start_listening(self) -> None:
         if isinstance(port := self._port, _core.TcpPort):
+            # The manager's thread may get a request before `listen_tcp` has returned.
+            before, self._why_not_listening = self._why_not_listening, None
             try:
                 self._core.listen_tcp(port)
-                self._why_not_listening = None
             except OSError as error:
+                self._why_not_listening = before
                 let_through(error)
                 self._port = OSError(error.errno, error.strerror)
 

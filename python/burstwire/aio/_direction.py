@@ -22,9 +22,12 @@ class Direction:
             return
         here = asyncio._get_running_loop()
         # Each call comes through here first, so the newest one's loop is that of them all.
-        if next(reversed(self._loops.values())) is here:
-            return
-        for operation, loop in list(self._loops.items()):
+        try:
+            if next(reversed(self._loops.values()), here) is here:
+                return
+        except RuntimeError:
+            pass  # The collector, on any thread, has just ended a task of a closed loop.
+        for operation, loop in self._loops.copy().items():
             if loop.is_closed() or (here is not None and not loop.is_running()):
                 operation.abandon()
                 self._loops.pop(operation, None)

@@ -1,11 +1,12 @@
 """The thread that runs an endpoint's connection manager. Other threads leave it commands."""
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from burstwire import _log, _threads
+from burstwire import _core, _log, _threads
 from burstwire.cm.manager import Manager
 
 #: Is given the time.
@@ -15,6 +16,7 @@ Command = Callable[[float], object]
 _EXCHANGE_TIME = 0.002
 #: Seconds until the timers run again after one has raised.
 _PAUSE_AFTER_FAILURE = 0.01
+_IS_FREE_THREADED = "t" in sys.abiflags
 
 
 class Driver:
@@ -25,6 +27,7 @@ class Driver:
         self._commands: deque[Command] = deque()
         #: Takes a command in one native step, and does not wake the thread.
         self.enqueue = self._commands.append
+        self._disowned: deque[_core.Connection] = deque()
         #: Ends `run` once the core is woken.
         self.stopping = False
         #: Why one of the core's threads has died, if one has. That ends `run` too.
@@ -44,9 +47,21 @@ class Driver:
         self.enqueue(command)
         self._core.wake()
 
+    def disown(self, connection: _core.Connection) -> _core.Connection:
+        """For the thread that takes a new connection, so that dropping it will close it at once.
+
+        With no GIL, Python frees an object only once the thread that made it runs, and this one may sleep for
+        ever. The object loses that tie when this thread drops a reference that another thread has made.
+        """
+        if _IS_FREE_THREADED:
+            self._disowned.append(connection)
+            self._core.wake()
+        return connection
+
     def run_round(self, ticket: int, timeout: float | None) -> float | None:
         """Handles what has come, waiting at most `timeout` for it. Returns when the next timer is due."""
         events = self._core.next_events(ticket, timeout, self._lively)
+        self._disowned.clear()
         had_work = bool(events or self._commands)
         # Commands go first, so that a listener which was dropped before a request came does not see it.
         while self._commands:
@@ -78,7 +93,8 @@ class Driver:
             if self.stopping:
                 return
             try:
-                due = self.run_round(ticket, 0 if self._commands else due and max(0, due - self._clock()))
+                has_work = self._commands or self._disowned
+                due = self.run_round(ticket, 0 if has_work else due and max(0, due - self._clock()))
             except Exception:
                 self._report()
                 due = self._clock() + _PAUSE_AFTER_FAILURE

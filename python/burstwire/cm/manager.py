@@ -45,8 +45,9 @@ _WITHDRAWN = rejection(Reason.WITHDRAWN)
 class Manager:
     def __init__(self, local: LocalEndpoint) -> None:
         self.local = local
+        #: The one table that other threads write, through `Services`. The manager never iterates it.
         self.services: dict[int, Service] = {}
-        #: Connections that the core still holds, and sessions in each state.
+        #: Connections that the core still holds, and sessions in each state. Other threads only read them.
         self.connections = 0
         self.population = dict.fromkeys(State, 0)
         #: When a session last changed its state, which a stranger's packet cannot cause.

@@ -9,6 +9,7 @@ use burstwire_core::sys::time::{MILLISECOND, now};
 use burstwire_core::wake::wait::Deadline;
 use burstwire_core::{Error, Target, connection as core};
 use pyo3::prelude::*;
+use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyList, PyTuple};
 
 use crate::arguments::Limit;
@@ -38,7 +39,10 @@ impl<T: Target> Target for Capped<T> {
 
 /// Adds short messages that are ready to a list that holds the first one. It stops early if memory runs out.
 pub fn receive_ready(core: &core::Connection, messages: &Bound<'_, PyList>, limit: Limit) {
-    core.try_receive(&mut Capped(Fresh(messages.py(), messages), MOST_READY), limit.0 - 1, false);
+    // The list is locked first, so that appending never waits for it under the connection's lock.
+    with_critical_section(messages, || {
+        core.try_receive(&mut Capped(Fresh(messages.py(), messages), MOST_READY), limit.0 - 1, false)
+    });
 }
 
 /// Whether iterating it runs none of the program's code, which could pause or reuse a buffer between two items.
@@ -134,7 +138,14 @@ impl<'py> Run<'_, 'py> {
     /// Sends the short `bytes` that a list begins with, while that takes no waiting. Returns whether that was all.
     fn send_plain(&mut self, list: &Bound<'py, PyList>) -> PyResult<bool> {
         loop {
-            let count = self.try_send_each(list.iter().skip(*self.sent).take(BATCH).map_while(Plain::new))?;
+            let batch = list.iter().skip(*self.sent).take(BATCH).map_while(Plain::new);
+            // With no GIL, reading the list can wait, and an item that another thread has removed is freed here.
+            // Neither may happen under the connection's lock.
+            #[cfg(Py_GIL_DISABLED)]
+            let held: Vec<_> = batch.collect();
+            #[cfg(Py_GIL_DISABLED)]
+            let batch = held.iter();
+            let count = self.try_send_each(batch)?;
             *self.sent += count;
             if count < BATCH || *self.sent == list.len() {
                 return Ok(*self.sent == list.len());

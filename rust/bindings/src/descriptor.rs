@@ -16,7 +16,7 @@ impl Fileno {
         Self(Local::new(OnceLock::new()))
     }
 
-    /// The first call gives the new descriptor to `attach`. The interpreter's lock keeps calls apart.
+    /// The first call gives the new descriptor to `attach`. Of calls that race, only one does.
     pub fn get(&self, py: Python<'_>, subject: &str, attach: impl FnOnce(&Arc<Descriptor>)) -> PyResult<i32> {
         let made = own(py, &self.0, subject)?;
         if let Some(descriptor) = made.get() {
@@ -24,8 +24,11 @@ impl Fileno {
         }
         let descriptor = Descriptor::new()
             .map_err(|error| refused(py, &format!("make a descriptor for the {subject}"), error))?;
-        attach(&descriptor);
-        Ok(made.get_or_init(|| descriptor).raw())
+        let attached = || {
+            attach(&descriptor);
+            descriptor
+        };
+        Ok(made.get_or_init(attached).raw())
     }
 
     pub fn made(&self) -> Option<&Arc<Descriptor>> {

@@ -1,4 +1,8 @@
 //! `burstwire._core`: the data path as Python sees it. `_core.pyi` has the signatures.
+//!
+//! It needs no GIL, because of one rule: a thread that holds a lock of the core neither runs Python code nor waits
+//! for a lock of Python's. Either could suspend it for a garbage collection or a fork. Those first wait for every
+//! attached thread to stop, which one that is blocked on the core's lock never would.
 
 mod adapter;
 mod arguments;
@@ -39,7 +43,7 @@ use pyo3::prelude::*;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
-#[pymodule(gil_used = true)]
+#[pymodule(gil_used = false)]
 mod _core {
     #[pymodule_export]
     use super::{

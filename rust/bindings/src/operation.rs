@@ -1,10 +1,11 @@
 //! The operations of `burstwire.aio`.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use burstwire_core::buffer::SendBuffer;
 use burstwire_core::operation::{self as core};
 use burstwire_core::sys::fork::Local;
+use burstwire_core::sys::lock;
 use burstwire_core::wake::task::{self, Pending, Task};
 use burstwire_core::wake::watch::Watchable;
 use burstwire_core::{Error, Supply, connection};
@@ -36,6 +37,9 @@ pub enum Progress {
 }
 
 /// One call of `burstwire.aio` that could not finish at once. It moves only while its own task advances it.
+///
+/// Once its loop has stopped, the next loop may `abandon` it while the collector of another thread cancels it. So
+/// those two take a shared borrow.
 #[pyclass(module = "burstwire._core")]
 pub struct Operation {
     core: Local<core::Operation>,
@@ -45,7 +49,7 @@ pub struct Operation {
     moved: usize,
     token: u64,
     /// The parts of its message, until it has them all.
-    gathering: Option<Gathering>,
+    gathering: Mutex<Option<Gathering>>,
     overtime: Overtime,
     pub spare: Option<Spare>,
 }
@@ -73,24 +77,30 @@ impl Operation {
 
     /// Gives an operation that keeps the turn a message whose parts `advance` is to collect.
     pub fn gather(&mut self, gathering: Gathering) {
-        self.gathering = Some(gathering);
+        self.gathering = Some(gathering).into();
     }
 
     /// Collects parts, and loads the message once it has them all. `Some` if the slice is spent first.
     fn collect(&mut self, py: Python<'_>) -> PyResult<Option<Progress>> {
-        let connection = self.connection.get();
-        while let Some(gathering) = self.gathering.as_mut().filter(|gathering| !gathering.is_complete()) {
+        let (connection, gathering) =
+            (self.connection.get(), self.gathering.get_mut().expect("nothing panics under it"));
+        while let Some(gathering) = gathering.as_mut().filter(|gathering| !gathering.is_complete()) {
             gathering.take_more(py, connection)?;
             if !gathering.is_complete() && task::slice_is_spent() {
                 let may_expire = gathering.may_expire(py, connection)?;
                 return Ok(Some(if may_expire { Progress::Paused } else { Progress::PausedInGrace }));
             }
         }
-        if let Some(gathering) = self.gathering.take() {
+        if let Some(gathering) = gathering.take() {
             self.size = gathering.size() as usize;
             self.core(py)?.load(gathering.into_buffer());
         }
         Ok(None)
+    }
+
+    /// Dropping them can run Python code, so it comes after the unlocking.
+    fn drop_parts(&self) {
+        let _gathering = lock(&self.gathering).take();
     }
 
     pub fn core(&self, py: Python<'_>) -> PyResult<&core::Operation> {
@@ -178,8 +188,8 @@ impl Operation {
     }
 
     /// Makes way for the calls of another event loop. Its task raises, if that ever runs again.
-    fn abandon(&mut self) {
-        self.gathering = None;
+    fn abandon(&self) {
+        self.drop_parts();
         if let Ok(core) = self.core.get() {
             core.give_up(Error::Invalid(
                 "another event loop took the connection over while this call's was stopped",
@@ -190,8 +200,8 @@ impl Operation {
     }
 
     /// Gives up, if it is not over, and lets go of the buffers.
-    fn cancel(&mut self) {
-        self.gathering = None;
+    fn cancel(&self) {
+        self.drop_parts();
         if let Ok(core) = self.core.get() {
             core.give_up(Error::Interrupted);
             release(core.connection().returns());

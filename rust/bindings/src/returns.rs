@@ -57,7 +57,42 @@ pub fn to_object<'py>(
 /// Drops the buffers that the core has finished with. The thread is attached, and holds no lock.
 #[inline]
 pub fn release(returns: &Returns) {
-    while returns.pop().is_some() {}
+    in_turn(|| while returns.pop().is_some() {});
+}
+
+#[cfg(not(Py_GIL_DISABLED))]
+#[inline]
+fn in_turn(drop_all: impl FnOnce()) {
+    drop_all();
+}
+
+/// A call must not return while another thread is still dropping its buffer, or resizing that would fail. As the
+/// GIL does, a critical section keeps them apart and yet lets others pass a destructor that waits.
+#[cfg(Py_GIL_DISABLED)]
+fn in_turn(drop_all: impl FnOnce()) {
+    use std::sync::{Arc, Mutex};
+
+    use burstwire_core::sys::{fork::Local, lock};
+    use pyo3::sync::PyMutex;
+    use pyo3::sync::critical_section::with_critical_section_mutex;
+
+    // Python hands a mutex straight to a waiting thread, which a fork or the exit may then take away. So a child
+    // makes its own, and the exit does without.
+    static TURN: Mutex<Option<Local<Arc<PyMutex<()>>>>> = Mutex::new(None);
+    if crate::errors::has_exit_begun() {
+        return drop_all();
+    }
+    let turn = {
+        let mut turn = lock(&TURN);
+        let own = turn
+            .as_ref()
+            .and_then(|turn| turn.get().ok())
+            .cloned()
+            .unwrap_or_else(|| PyMutex::new(()).into());
+        *turn = Some(Local::new(own.clone()));
+        own
+    };
+    Python::attach(|py| with_critical_section_mutex(py, &*turn, |_| drop_all()));
 }
 
 /// It may run in a destructor, so it raises nothing, and leaves an exception that is on its way alone.

@@ -94,8 +94,17 @@ impl Selector {
 
     fn fileno<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let selector = own(py, &self.0, SUBJECT)?;
-        selector.check_open().map_err(|error| to_exception(py, &error, SUBJECT))?;
-        int(py, self.1.get(py, SUBJECT, |descriptor| selector.show(descriptor))? as u64)
+        let check_open = || selector.check_open().map_err(|error| to_exception(py, &error, SUBJECT));
+        check_open()?;
+        let descriptor = self.1.get(py, SUBJECT, |descriptor| selector.show(descriptor))?;
+        // A close that has come in between has not made the descriptor readable.
+        check_open()?;
+        int(py, descriptor as u64)
+    }
+
+    /// Raises in a forked child.
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        own(py, &self.0, SUBJECT).map(drop)
     }
 
     #[getter]

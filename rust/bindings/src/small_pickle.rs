@@ -39,7 +39,7 @@ impl SmallPickle {
         Self { bytes: [0; _], len: 0, seen: [0; _], containers: 0 }
     }
 
-    /// `None` if the object is of any other kind. It runs no Python code, so no container changes meanwhile.
+    /// `None` if the object is of any other kind.
     pub fn write(&mut self, object: &Bound<'_, PyAny>) -> Option<&[u8]> {
         self.put(op::PROTO, &[&[5]])?;
         self.object(object)?;
@@ -89,6 +89,9 @@ impl SmallPickle {
             self.counted(op::BINBYTES, bytes.as_bytes())
         } else if let Ok(dict) = object.cast_exact::<PyDict>() {
             self.begin(object)?;
+            // PyO3 panics if a dict changes under its iterator. With a GIL none can, since no Python code runs here.
+            #[cfg(Py_GIL_DISABLED)]
+            let dict = (dict.len() < MOST_BYTES).then(|| dict.copy().ok())??;
             dict.iter().try_for_each(|(key, value)| self.object(&key).and_then(|()| self.object(&value)))?;
             self.put(op::DICT, &[])
         } else if let Ok(list) = object.cast_exact::<PyList>() {
