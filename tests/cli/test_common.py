@@ -66,7 +66,8 @@ def test_a_bad_variable_is_one_error(line):
 def test_a_misspelt_variable_is_one_warning():
     done = run("perf", "--json", "--duration", "1ms", env={"BURSTWIRE_WINDWO": "4M"})
     assert_succeeded(done)
-    assert re.fullmatch(r"burstwire: warning: BURSTWIRE_WINDWO .* BURSTWIRE_WINDOW\?\n", done.stderr)
+    said = re.sub(r"Other programs kept the CPU .*\n", "", done.stderr)  # Other tests may be running.
+    assert re.fullmatch(r"burstwire: warning: BURSTWIRE_WINDWO .* BURSTWIRE_WINDOW\?\n", said)
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ import os
 import re
 import select
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import burstwire as bw
+from burstwire.cli import _load
 from burstwire.cli._measure import PROTOCOL, Figures, payloads, percentile
 from tests.cli.support import DEADLINE, assert_failed, assert_succeeded, finish, listening, run, started
 
@@ -34,8 +37,34 @@ def test_the_table_accounts_for_every_transport():
     done = run("perf", *QUICK)
     assert_succeeded(done)
     figures = r" +\S+ +[\d.]+ us +[\d.]+ us +[\d.]+ \w?/s +[\d.]+ \w?/s +[\d.]+ \w?B/s"
-    for row in (f"shm{figures}", f"udp{figures}", f"tcp{figures}", rf"verbs({figures}| is unavailable: \w+)"):
-        assert re.search(row, done.stdout.decode()), done.stdout.decode()
+    text = done.stdout.decode()
+    for transport in "shm", "udp", "tcp":
+        assert re.search(transport + figures, text), text
+    if list(Path("/sys/class/infiniband_verbs").glob("uverbs*")):
+        assert re.search(rf"verbs({figures}| is unavailable: \w+)", text), text
+    else:
+        assert text.endswith("Encrypted: udp, tcp.\nRDMA was skipped, since this host has no adapter.\n")
+
+
+@pytest.mark.parametrize("mode", [("--transport", "tcp"), ("--all-reduce",)], ids=["messages", "all_reduce"])
+def test_it_says_when_other_programs_keep_its_cores_busy(mode):
+    on_one_core = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0)))]
+    spin = [*on_one_core, sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    with subprocess.Popen(spin, stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            done = run("perf", *mode, "--json", "--duration", "1ms", prefix=on_one_core)
+        finally:
+            other.kill()
+    assert_succeeded(done)
+    assert re.fullmatch(r"Other programs kept the CPU \d+% busy, .*", done.stderr.splitlines()[-1])
+    assert json.loads(done.stdout)
+
+
+@pytest.mark.parametrize(("cores", "most"), [(1, 0.4), (2, 0.4), (64, 62.4)])
+def test_a_machine_is_quiet_enough_while_two_cores_are_nearly_free(cores, most):
+    assert _load.warning(most, cores) is None
+    assert "figures mean little" in _load.warning(most + 0.2, cores)
 
 
 def test_json():

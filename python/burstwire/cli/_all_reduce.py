@@ -7,11 +7,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from burstwire._waiting import Deadline
 from burstwire.address import Address
+from burstwire.cli import _load
 from burstwire.cli._common import Failure
 from burstwire.errors import ConfigError
 from burstwire.group import Group
@@ -80,20 +81,25 @@ def run(
     is_alone = not (address or is_launched())
     if ranks and not is_alone:
         raise ConfigError("--ranks starts ranks on this host, so it goes with no address and no launcher")
-    with (
-        ExitStack() as stack,
-        _start_here(stack, ranks or 2, duration, options)
-        if is_alone
-        else Group(address, timeout=_PATIENCE, **options) as group,
-    ):
-        results, hosts = list(_measure(group, duration)), group.stats()["hosts"]
-    if group.rank:
-        return
+    # Ranks that something else starts and ends would count as other programs.
+    with _load.watched() if is_alone else nullcontext():
+        with (
+            ExitStack() as stack,
+            _start_here(stack, ranks or 2, duration, options)
+            if is_alone
+            else Group(address, timeout=_PATIENCE, **options) as group,
+        ):
+            results, hosts = list(_measure(group, duration)), group.stats()["hosts"]
+        if group.rank == 0:
+            _print(results, group.size, hosts, as_json=as_json)
+
+
+def _print(results: list[dict[str, float]], ranks: int, hosts: int, *, as_json: bool) -> None:
     if as_json:
         return print(
-            json.dumps({"ranks": group.size, "hosts": hosts, "all_reduce": results}, indent=2), flush=True
+            json.dumps({"ranks": ranks, "hosts": hosts, "all_reduce": results}, indent=2), flush=True
         )
-    print(f"all_reduce of float32, with {group.size} ranks on {hosts} host{'s' * (hosts > 1)}\n")
+    print(f"all_reduce of float32, with {ranks} ranks on {hosts} host{'s' * (hosts > 1)}\n")
     print(f"{'Size':>8} {'Time':>14} {'Bandwidth':>13}")
     for result in results:
         size = _units.show(result["size"], "bytes")

@@ -5,7 +5,8 @@ import json
 import os
 from typing import Any, NoReturn
 
-from burstwire.cli import _all_reduce, _common, _measure
+from burstwire._transports.verbs import adapter
+from burstwire.cli import _all_reduce, _common, _load, _measure
 from burstwire.cli._common import Failure, say
 from burstwire.errors import ConfigError, Error
 from burstwire.params import Registry, _units
@@ -85,6 +86,12 @@ def run(args: argparse.Namespace) -> int:
             raise ConfigError("--listen needs an address, as in `burstwire perf --listen :7000`")
         _serve(args.address, options)
     Registry()  # a bad variable is one error, not a reason for each transport to be unavailable
+    with _load.watched():
+        _report(options, args)
+    return 0
+
+
+def _report(options: dict[str, Any], args: argparse.Namespace) -> None:
     if args.address is None:
         from burstwire.cli import _local_peer  # it is also run with -m, which an earlier import upsets
 
@@ -101,7 +108,6 @@ def run(args: argparse.Namespace) -> int:
         _print_table(results, args)
     if not any(result["available"] for result in results):
         raise Failure("no transport works")
-    return 0
 
 
 def _serve(address: str, options: dict[str, Any]) -> NoReturn:
@@ -181,7 +187,11 @@ def _print_table(results: list[dict[str, Any]], args: argparse.Namespace) -> Non
         encrypted = [result["transport"] for result in results if result.get("encrypted")]
         console.print(f"Encrypted: {', '.join(encrypted) or 'none'}.")
     for result in results:
-        if not result["available"]:
+        if result["available"]:
+            continue
+        if result["transport"] == "verbs" and adapter.absence():
+            console.print("RDMA was skipped, since this host has no adapter.")
+        else:
             console.print(f"{result['transport']} is unavailable: {result['reason']}", soft_wrap=True)
 
 
