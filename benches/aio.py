@@ -1,26 +1,22 @@
-"""burstwire.aio beside asyncio's streams, with 64-byte messages: python -m benches.aio"""
+"""burstwire.aio beside asyncio's streams, with 64-byte messages."""
 
 import asyncio
 import functools
 import itertools
 import statistics
-import sys
 import time
 
 import uvloop
 
 from benches import duel
-from benches.compare import links
-from benches.duel import OURS, Row
+from benches.compare.libraries import OURS
+from benches.compare.rows import PLACES
+from benches.results import Work
 from burstwire import aio
 
-STREAMS, PORT, SIZE, BATCH = "streams", 7000, 64, 20_000
+STREAMS, PORT, SIZE, BATCH = "streams", 7000, 64, 5000
 LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
-LATENCY, RATE, CPU = (
-    Row("latency", "µs", True),
-    Row("rate", "M/s", False),
-    Row("CPU per round trip", "µs", True),
-)
+LATENCY, RATE = Work("latency", "µs", True), Work("rate", "M/s")
 PING, DATA, LAST, STOP = (letter * SIZE for letter in (b"p", b"d", b"l", b"s"))
 
 
@@ -43,7 +39,7 @@ class Stream:
 
 
 async def follow(library, host):
-    if library == OURS:
+    if library != STREAMS:
         async with aio.listen(f"{host}:{PORT}") as listener:
             conn = await listener.accept()
     else:
@@ -68,7 +64,7 @@ async def dial(library, host):
     async with asyncio.timeout(60):
         while True:
             try:
-                if library == OURS:
+                if library != STREAMS:
                     return await aio.connect(f"{host}:{PORT}")
                 return Stream(*await asyncio.open_connection(host, PORT))
             except ConnectionError:
@@ -87,9 +83,7 @@ async def round_trips(conn, seconds):
 async def lead(library, host, seconds):
     conn = await dial(library, host)
     await round_trips(conn, seconds / 5)
-    cpu = time.process_time()
     times = await round_trips(conn, seconds)
-    cpu = (time.process_time() - cpu) / len(times)
     started, count = time.perf_counter(), 0
     while time.perf_counter() - started < seconds:
         for _ in range(BATCH):
@@ -100,7 +94,7 @@ async def lead(library, host, seconds):
     rate = count / (time.perf_counter() - started)
     await conn.send(STOP)
     await conn.close()
-    return [statistics.median(times) / 2 * 1e6, rate / 1e6, cpu * 1e6]
+    return [statistics.median(times) / 2 * 1e6, rate / 1e6]
 
 
 def on_loop(loop, function, *args):
@@ -109,25 +103,14 @@ def on_loop(loop, function, *args):
 
 
 def measure(loop, seconds, library, places):
-    with duel.processes(places) as (leader, follower):
+    with duel.processes(places, library) as (leader, follower):
         following = follower.start_in_main(on_loop, loop, follow, library, places[1].ipv4)
         values = leader.run(on_loop, loop, lead, library, places[1].ipv4, seconds)
         following.result()
-    return dict(zip((LATENCY, RATE, CPU), values, strict=True))
+    return dict(zip((LATENCY, RATE), values, strict=True))
 
 
-def main():
-    contest = duel.Duel(__doc__, STREAMS)
-    for link in duel.LINKS:
-        if link == "veth" and (obstacle := links.no_namespaces()):
-            print(f"Skipped the {link} link: it {obstacle}", file=sys.stderr)
-            continue
-        for loop in LOOPS:
-            targets = {LATENCY: 2, RATE: 5} if link == "host" else {LATENCY: None, RATE: None}
-            run = functools.partial(measure, loop, contest.options.seconds)
-            contest.run(f"{link}, {loop}", link, run, targets | {CPU: None})
-    contest.show()
-
-
-if __name__ == "__main__":
-    main()
+def run(contest):
+    for (link, title), loop in itertools.product(PLACES.items(), LOOPS):
+        timed, title = functools.partial(measure, loop, contest.seconds), title.format(f"{loop}, {{}}")
+        contest.run("asyncio", link, (OURS, STREAMS), timed, (LATENCY, RATE), title, asleep=[LATENCY])

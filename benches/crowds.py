@@ -1,6 +1,7 @@
 """UDP beside blocking TCP sockets, with many processes on one core and with many connections to one peer."""
 
 import contextlib
+import functools
 import mmap
 import os
 import resource
@@ -11,11 +12,14 @@ import time
 
 import burstwire as bw
 from benches import duel
+from benches.compare.libraries import OURS
+from benches.results import Work
 
 TCP, MESSAGE, PORT = "tcp", bytes(range(64)), 7000
 PAIRS, CONNECTIONS = 16, 12_000
-RATE, ECHOES = duel.Row("round trips", "k/s", False), duel.Row("one echo on each", "ms", True)
-PACKETS = duel.Row("packets for each, both ways", "packets", True)
+RATE = Work(f"{PAIRS} pairs of processes on one core, all their round trips", "k/s")
+ECHOES = Work(f"{CONNECTIONS:,} connections to one peer, one echo on each", "ms", True)
+PACKETS = Work("Packets for each of those echoes, both ways together", "", True)
 
 
 class Socket(socket.socket):
@@ -155,20 +159,8 @@ def measure_echoes(library, places, count=CONNECTIONS):
         return {ECHOES: taken, PACKETS: (packets(places[0]) - before) / count}
 
 
-def main():
-    run = duel.Duel(__doc__, TCP)
-    run.run(
-        f"{PAIRS} pairs on one core",
-        "veth",
-        lambda library, places: measure_pairs(library, places, run.options.seconds),
-        {RATE: 0.7},
+def run(contest):
+    contest.run(
+        "crowds", "veth", (OURS, TCP), functools.partial(measure_pairs, seconds=contest.seconds), [RATE]
     )
-    run.run(f"{CONNECTIONS:,} connections", "veth", measure_echoes, {ECHOES: 0.5, PACKETS: None})
-    run.show()
-
-
-if __name__ == "__main__":
-    # The other processes import these functions by the module's real name.
-    from benches import crowds
-
-    crowds.main()
+    contest.run("crowds", "veth", (OURS, TCP), measure_echoes, [ECHOES, PACKETS])

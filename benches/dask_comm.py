@@ -1,21 +1,22 @@
-"""Dask over burstwire:// beside tcp://: python -m benches.dask_comm"""
+"""Dask over burstwire:// beside tcp://."""
 
 import asyncio
 import functools
 import statistics
-import sys
 import time
 
 from benches import duel
-from benches.compare import links
-from benches.duel import Row
+from benches.compare import launch
+from benches.compare.libraries import OURS, TCP
+from benches.compare.rows import PLACES
+from benches.results import Work
 from tests.support import dask_cluster
 
-PORT, ARRAY_BYTES, TABLE_ROWS = 7000, 64 << 20, 4_000_000
-ROUND_TRIP, ARRAY = Row("round trip", "µs", True), Row("64 MiB array", "GB/s", False)
+PORT, ARRAY_BYTES, TABLE_ROWS = 7000, 64 << 20, 2_000_000
+ROUND_TRIP, ARRAY = Work("round trip", "µs", True), Work("64 MiB array", "GB/s")
 #: The first arrays land in memory that the machine may never have touched, which costs ten times as much.
 WARM_UP = 5
-SHUFFLE = Row("dataframe", "s", True)
+SHUFFLE = Work("dataframe shuffle", "s", True)
 
 
 async def follow(address):
@@ -54,9 +55,9 @@ async def lead(address, seconds):
     return [round_trip * 1e6, ARRAY_BYTES / transfer / 1e9]
 
 
-def measure_comm(seconds, protocol, places):
-    address = f"{protocol}://{places[1].ipv4}:{PORT}"
-    with duel.processes(places) as (leader, follower):
+def measure_comm(seconds, library, places):
+    address = f"{TCP if library == TCP else OURS}://{places[1].ipv4}:{PORT}"
+    with duel.processes(places, library) as (leader, follower):
         following = follower.start_in_main(lambda: asyncio.run(follow(address)))
         values = leader.run(lambda: asyncio.run(lead(address, seconds)))
         following.result()
@@ -75,7 +76,7 @@ def shuffle(address):
         )
         table = dd.from_dask_array(values, columns=list("abcdefgh")).persist()
         expected, times = table.b.sum().compute(), []
-        for key in "acde":
+        for key in "acd":
             started = time.perf_counter()
             wait(shuffled := table.shuffle(key, shuffle_method="p2p").persist())
             times.append(time.perf_counter() - started)
@@ -86,23 +87,17 @@ def shuffle(address):
 
 def measure_shuffle(protocol, places):
     with (
-        dask_cluster.cluster(protocol, places, duel.ENVIRONMENT) as address,
+        dask_cluster.cluster(protocol, places, launch.environment()) as address,
         duel.processes(places[:1]) as (user,),
     ):
         return {SHUFFLE: user.run(shuffle, address)}
 
 
-def main():
-    contest = duel.Duel(__doc__, "tcp")
-    # Dask's own HTTP servers listen on every interface.
-    if obstacle := links.no_namespaces():
-        sys.exit(f"this benchmark {obstacle}")
-    measure = functools.partial(measure_comm, contest.options.seconds)
-    for link, target in {"host": 1.5, "veth": 1}.items():
-        contest.run(f"{link}, comm", link, measure, {ROUND_TRIP: target, ARRAY: target})
-        contest.run(f"{link}, shuffle", link, measure_shuffle, {SHUFFLE: 1 if link == "veth" else None})
-    contest.show()
-
-
-if __name__ == "__main__":
-    main()
+def run(contest):
+    # Dask's own HTTP servers listen on every interface, so even one host needs what a veth pair needs.
+    if not contest.has_link("veth"):
+        return
+    measure = functools.partial(measure_comm, contest.seconds)
+    for link, title in PLACES.items():
+        contest.run("dask", link, (OURS, TCP), measure, (ROUND_TRIP, ARRAY), title, asleep=[ROUND_TRIP])
+        contest.run("dask", link, (OURS, TCP), measure_shuffle, [SHUFFLE], title)

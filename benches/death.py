@@ -1,15 +1,15 @@
 """How soon a blocked `recv` raises after its peer is killed, on each transport of one host."""
 
-import argparse
 import multiprocessing
 import random
 import socket
-import statistics
 import threading
 import time
 from contextlib import suppress
 
 import burstwire as bw
+from benches.compare import links
+from benches.results import Work
 
 KINDS = ("shm", "udp", "tcp-socket")
 
@@ -45,13 +45,8 @@ def measure(kind):
     return noticed - killed[0]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=30)
-    rounds = [[measure(kind) for kind in KINDS] for _ in range(parser.parse_args().rounds)]
-    for kind, times in zip(KINDS, zip(*rounds, strict=True), strict=True):
-        print(f"{kind}: median {statistics.median(times) * 1e3:.1f} ms, longest {max(times) * 1e3:.1f} ms")
-
-
-if __name__ == "__main__":
-    main()
+def run(contest):
+    with links.one_host() as (host, _), host.entered():
+        times = contest.in_turn(KINDS, lambda kind: measure(kind) * 1e3)
+    contest.record("death", Work("Median", "ms", True), times)
+    contest.record("death", Work("Longest", "ms", True), {kind: [max(each)] for kind, each in times.items()})

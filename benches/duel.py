@@ -1,94 +1,82 @@
-"""Runs burstwire and its rivals in turn, round after round, and compares their medians."""
+"""Runs burstwire and its rivals in turn, round after round."""
 
-import argparse
 import contextlib
-import json
-import secrets
-import statistics
-from typing import NamedTuple
+import datetime
+import traceback
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from benches.compare import links, machine
-from tests.support import netns
+from benches.compare import launch
+from benches.compare.libraries import LIBRARIES, OURS, SLEEPING
+from benches.compare.links import LINKS
+from benches.results import Report, Result
+from burstwire.cli import _load
 from tests.support.peer import Process
-
-OURS = "burstwire"
-#: Each gives the places of the two processes.
-LINKS = {"host": links.one_host, "veth": netns.pair}
-#: The rivals do not encrypt, unless a benchmark says so.
-ENVIRONMENT = {"BURSTWIRE_SECRET": secrets.token_hex(), "BURSTWIRE_ENCRYPT": "0"}
-
-
-class Row(NamedTuple):
-    name: str
-    unit: str
-    lower_is_better: bool
 
 
 class Duel:
-    def __init__(self, description, *rivals):
-        parser = argparse.ArgumentParser(description=description)
-        parser.add_argument("--rounds", type=int, default=5, help="fresh processes for each (default: 5)")
-        parser.add_argument("--seconds", type=float, default=0.5, help="of one measurement (default: 0.5)")
-        parser.add_argument("--only", default="", metavar="TEXT", help="the settings with this in their name")
-        parser.add_argument("--json", action="store_true", help="print the samples instead of a table")
-        self.options = parser.parse_args()
-        self._rivals, self._results, self._busy = rivals, [], []
-        if links.no_namespaces():
-            netns.restart_in_user_namespace()
+    """Fills the report of one part."""
 
-    def run(self, setting, link, measure, targets, rivals=None):
-        """`measure(library, places)` gives a value for each row. `targets` has each row's ratio, or None.
+    def __init__(self, rounds, seconds):
+        self.seconds = seconds
+        self.report = Report(datetime.date.today().isoformat(), rounds, seconds, [], [], [], [])
 
-        Returns each row's medians, ours first. The ratio is to the best of the rivals.
+    def _allows(self, what, obstacle):
+        if obstacle and (line := f"{what} {obstacle}") not in self.report.skipped:
+            self.report.skipped.append(line)
+        return not obstacle
+
+    def has_link(self, link):
+        return self._allows(f"the {link} link", LINKS[link].obstacle())
+
+    def has_library(self, library):
+        return self._allows(library, library in LIBRARIES and launch.library_obstacle(library))
+
+    def fail(self, what, error):
+        traceback.print_exception(error)
+        self.report.failures.append(f"{what} failed with {error!r}")
+
+    def in_turn(self, entrants, measure):
+        """What `measure(entrant)` gave in each round. An entrant that fails is reported and left out.
+
+        All run once in each round, and the order reverses, so that drift in the machine's speed is shared.
         """
-        medians = {}
-        if self.options.only not in setting:
-            return medians
-        samples = {library: [] for library in (OURS, *(rivals or self._rivals))}
-        with LINKS[link]() as places:
-            for number in range(self.options.rounds):
-                self._busy.append(machine.busy_cores())
-                for library in sorted(samples, reverse=number % 2):
-                    samples[library].append(measure(library, places))
-        for row, target in targets.items():
-            values = {library: [sample[row] for sample in runs] for library, runs in samples.items()}
-            ours, *theirs = medians[row] = [*map(statistics.median, values.values())]
-            ratio = min(theirs) / ours if row.lower_is_better else ours / max(theirs)
-            self._results.append(
-                {"row": f"{setting}, {row.name}", "unit": row.unit, "samples": values}
-                | {"ratio": ratio, "target": target}
-            )
-        return medians
+        outcomes = {entrant: [] for entrant in entrants}
+        for number in range(self.report.rounds):
+            self.report.busy.append(_load.busy_cores())
+            for entrant in list(outcomes)[:: -1 if number % 2 else 1]:
+                try:
+                    outcomes[entrant].append(measure(entrant))
+                except Exception as error:
+                    self.fail(entrant, error)
+                    del outcomes[entrant]
+        return outcomes
 
-    def show(self, style=box.SIMPLE_HEAD):
-        busy = statistics.median(self._busy or [0])
-        if self.options.json:
-            return print(
-                json.dumps({"rows": self._results, "busy_cores": busy, "machine": machine.describe()})
-            )
-        table = Table("row", "unit", OURS, *self._rivals, "ratio", "target", box=style)
-        for result in self._results:
-            ratio, target = result["ratio"], result["target"]
-            figures = [
-                f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})" if values else ""
-                for values in map(result["samples"].get, (OURS, *self._rivals))
-            ]
-            verdict = f"{target:g}x: {'met' if ratio >= target else 'MISSED'}" if target else ""
-            table.add_row(result["row"], result["unit"], *figures, f"{ratio:.2f}x", verdict)
-        console = Console(highlight=False, width=150)
-        console.print(table)
-        console.print(f"Medians and ranges of {self.options.rounds} rounds. A ratio above 1 favours {OURS}.")
-        if busy >= 0.5:
-            console.print(f"Other programs kept {busy:.1f} cores busy: do not trust these figures.")
+    def record(self, table, work, samples):
+        self.report.results.append(Result(table, work, samples))
+
+    def run(self, table, link, libraries, measure, works, title="{}", asleep=()):
+        """`measure(library, places)` gives a figure for each of `works`. `title` formats their titles.
+
+        Those in `asleep` get a second row, in which burstwire has `spin_time=0`. No chart shows it.
+        """
+        if not self.has_link(link):
+            return
+        entrants = [*filter(self.has_library, libraries), *[SLEEPING] * bool(asleep)]
+        with LINKS[link].lay() as places:
+            outcomes = self.in_turn(entrants, lambda library: measure(library, places))
+
+        def record(work, title, entrant_of, size):
+            ran = {name: outcomes.get(entrant_of.get(name, name)) for name in libraries}
+            samples = {name: [figures[work] for figures in rounds] for name, rounds in ran.items() if rounds}
+            self.record(table, work._replace(title=title.format(work.title), size=size), samples)
+
+        for work in works:
+            record(work, title, {}, work.size)
+        for work in asleep:
+            record(work, f"{title}, `spin_time=0`", {OURS: SLEEPING}, None)
 
 
 @contextlib.contextmanager
-def processes(places):
+def processes(places, library=OURS):
+    options = {"env": launch.environment(library), "patience": launch.PATIENCE}
     with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(Process(place.command(), env=ENVIRONMENT, patience=300)) for place in places
-        ]
+        yield [stack.enter_context(Process(place.command(), **options)) for place in places]

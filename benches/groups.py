@@ -7,26 +7,22 @@ import time
 import numpy as np
 
 import burstwire as bw
-from benches import duel
 from benches.compare import launch
-from benches.compare.libraries import MPI
-from tests.support.traffic import KiB, MiB
+from benches.compare.libraries import GLOO, MPI, OURS, SLEEPING
+from benches.compare.rows import PLACES, KiB, MiB, label
+from benches.results import Work
 
-GLOO = "gloo"
 PORT = 7000
-SIZES = {"8 B": 8, "64 KiB": 64 * KiB, "1 MiB": MiB, "64 MiB": 64 * MiB}
+SIZES = (8, 64 * KiB, MiB, 64 * MiB)
 IN_MPI = {
     **{"barrier": "Barrier", "all_reduce": "Allreduce", "broadcast": "Bcast", "reduce": "Reduce"},
     **{"all_gather": "Allgather", "gather": "Gather", "scatter": "Scatter"},
     **{"reduce_scatter": "Reduce_scatter_block", "all_to_all": "Alltoall"},
 }
-COLLECTIVES = ["barrier", *(f"{kind} {size}" for kind in [*IN_MPI][1:] for size in SIZES)]
-TORCH = ["all_reduce 8 B", "all_reduce 1 MiB", "all_reduce 64 MiB"]
-DDP = "DDP step"
-
-
-def row(name):
-    return duel.Row(name, "us", True)
+#: A call is its kind and the bytes in a rank's longer buffer.
+BARRIER, DDP = ("barrier", 0), ("DDP step", 0)
+COLLECTIVES = [*((kind, size) for kind in [*IN_MPI][1:] for size in SIZES), BARRIER]
+ALL_REDUCES = [("all_reduce", size) for size in sorted((*SIZES, 128, 4 * KiB, 8 * MiB))]
 
 
 def ours(rank, size, host):
@@ -83,19 +79,18 @@ def timed(call, arguments, add_up, seconds):
 
 
 def collectives(library, rank, size, host, names, seconds):
-    calls, arrange = {duel.OURS: ours, MPI: mpi}[library](rank, size, host)
+    calls, arrange = {OURS: ours, MPI: mpi}[library](rank, size, host)
 
     def add_up(array):
         calls["all_reduce"](*arrange("all_reduce", array, array))
 
-    for name in names:
-        kind, _, length = name.partition(" ")
+    for kind, length in names:
         arguments = ()
         if length:
-            out, buf, expected = buffers(kind, SIZES[length], rank, size)
+            out, buf, expected = buffers(kind, length, rank, size)
             calls[kind](*(arguments := arrange(kind, out, buf)))
             if rank == 0 and not (out == expected).all():
-                raise RuntimeError(f"{name} is wrong")
+                raise RuntimeError(f"{kind} of {length} bytes is wrong")
             # Zeros stay zeros however often they are added.
             buf[:] = 0
         yield timed(calls[kind], arguments, add_up, seconds)
@@ -121,19 +116,20 @@ def in_torch(library, rank, size, host, names, seconds):
     torch.set_num_threads(1)
     if library == GLOO:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo" if host == "127.0.0.1" else f"veth{rank + 1}"
-    dist.init_process_group(library, init_method=f"tcp://{host}:{PORT}", rank=rank, world_size=size)
+    backend = GLOO if library == GLOO else OURS
+    dist.init_process_group(backend, init_method=f"tcp://{host}:{PORT}", rank=rank, world_size=size)
 
     def add_up(array):
         dist.all_reduce(torch.from_numpy(array))
 
-    for name in names:
-        if name == DDP:
+    for kind, length in names:
+        if (kind, length) == DDP:
             yield timed(ddp_step(torch), (), add_up, 4 * seconds)
             continue
-        out, _, expected = buffers("all_reduce", SIZES[name.partition(" ")[2]], rank, size)
+        out, _, expected = buffers(kind, length, rank, size)
         add_up(out)
         if not (out == expected).all():
-            raise RuntimeError(f"{name} is wrong")
+            raise RuntimeError(f"{kind} of {length} bytes is wrong")
         yield timed(dist.all_reduce, (torch.from_numpy(out).zero_(),), add_up, seconds)
     # Gloo can abort at exit if a model still holds its threads.
     gc.collect()
@@ -146,27 +142,43 @@ def work(library, rank, uses_torch, *arguments):
 
 def measure(library, places, uses_torch, names, seconds):
     arguments = uses_torch, len(places), places[0].ipv4, names, seconds
-    figures = launch.ranks("benches.groups", library, places, *arguments, env=duel.ENVIRONMENT)
-    return dict(zip(map(row, names), figures, strict=True))
+    return launch.ranks("benches.groups", library, places, *arguments)
 
 
-def main():
-    run = duel.Duel(__doc__, MPI, GLOO)
-
-    def compare(setting, link, rival, targets, copies=1):
-        def measured(library, places):
-            return measure(library, [*places] * copies, rival == GLOO, [*targets], run.options.seconds)
-
-        run.run(setting, link, measured, {row(name): ratio for name, ratio in targets.items()}, [rival])
-
-    level = dict.fromkeys(COLLECTIVES, 1)
-    leads = dict(zip(COLLECTIVES[1:5], (2, 2, 1.5, 2), strict=True)) | {"broadcast 1 MiB": 1.5}
-    compare("2 ranks", "host", MPI, level | leads)
-    compare("4 ranks", "host", MPI, level, copies=2)
-    compare("torch, one host", "host", GLOO, dict(zip([*TORCH, DDP], (20, 10, 3, 1.3), strict=True)))
-    compare("torch, veth", "veth", GLOO, dict(zip(TORCH, (5, 1.5, 1.2), strict=True)))
-    run.show()
+def _timed(kind, size):
+    return Work(f"`{kind}`, {label(size)}" if size else kind, "µs", True, size)
 
 
-if __name__ == "__main__":
-    main()
+def _lead_only(kind, size):
+    return Work(f"`{kind}`", "µs", True, column=label(size) if size else "No data")
+
+
+def _compare(contest, table, link, rival, works, title="{}", ranks=2, asleep=()):
+    """`works` has the `Work` of each call."""
+
+    def measured(library, places):
+        names = list(asleep if library == SLEEPING else works)
+        figures = measure(library, [*places] * (ranks // 2), rival == GLOO, names, contest.seconds)
+        return dict(zip(map(works.get, names), figures, strict=True))
+
+    contest.run(table, link, (OURS, rival), measured, works.values(), title, [works[name] for name in asleep])
+
+
+def run_all_reduce(contest):
+    _compare(contest, "all_reduce", "host", MPI, {name: _timed(*name) for name in ALL_REDUCES})
+
+
+def run_collectives(contest):
+    works = {name: _lead_only(*name) for name in COLLECTIVES}
+    others = {name: work for name, work in works.items() if name not in ALL_REDUCES}
+    _compare(contest, "collectives-2", "host", MPI, others)
+    _compare(contest, "collectives-4", "host", MPI, works, ranks=4)
+
+
+def run_torch(contest):
+    works = {name: _timed(*name) for name in [*ALL_REDUCES, DDP]}
+    few = [("all_reduce", size) for size in (8, MiB, 64 * MiB)]
+    _compare(contest, "torch", "host", GLOO, works, PLACES["host"], asleep=few[:2])
+    # Without a size, these stay out of the chart, which is about one host.
+    works = {name: works[name]._replace(size=None) for name in few}
+    _compare(contest, "torch", "veth", GLOO, works, PLACES["veth"])

@@ -1,7 +1,7 @@
 """Objects with arrays, beside mpi4py and pyzmq. The peers use pickle 5 with out-of-band buffers too."""
 
+import functools
 import pickle
-import sys
 import time
 
 import numpy as np
@@ -9,13 +9,16 @@ import numpy as np
 import burstwire as bw
 from benches import duel
 from benches.compare import launch
-from benches.compare.libraries import MPI, ZMQ
+from benches.compare.libraries import MPI, OURS, ZMQ
+from benches.compare.rows import PLACES
+from benches.results import Work
 from tests.support import local, usage
 from tests.support.traffic import GiB
 
-ROUND_TRIP = duel.Row("round trip of a small dict", "us", True)
-BATCHES = duel.Row("9.6 MB batches", "per s", False)
-STATE = duel.Row("50 MB state_dict", "per s", False)
+ROUND_TRIP = Work("round trip of a small dict", "µs", True)
+BATCHES = Work("9.6 MB batches", "/s")
+STATE = Work("50 MB `state_dict`", "/s")
+MEMORY = Work("extra memory at the peak, for a 1 GiB array", "%", True)
 SMALL = {"step": 7, "reward": 0.5, "done": False, "actor": "actor-3"}
 PORT = 7000
 
@@ -111,7 +114,7 @@ def work(library, rank, host, seconds):
     import torch
 
     torch.set_num_threads(1)
-    channel, random = {duel.OURS: Ours, MPI: Mpi, ZMQ: Zmq}[library](rank, host), np.random.default_rng(0)
+    channel, random = {OURS: Ours, MPI: Mpi, ZMQ: Zmq}[library](rank, host), np.random.default_rng(0)
     images = [random.random((16, 3, 224, 224), np.float32) for _ in range(2)]
     batches = [{"images": each, "labels": random.integers(1000, size=16)} for each in images]
     states = [
@@ -138,7 +141,7 @@ def work(library, rank, host, seconds):
 
 
 def measure(library, places, seconds):
-    figures = launch.ranks("benches.objects", library, places, places[1].ipv4, seconds, env=duel.ENVIRONMENT)
+    figures = launch.ranks("benches.objects", library, places, places[1].ipv4, seconds)
     return dict(zip((ROUND_TRIP, BATCHES, STATE), figures, strict=True))
 
 
@@ -149,20 +152,13 @@ def memory_beyond_the_array():
         return usage.peak_growth(lambda: local.cross(pair, array)) / GiB - 1
 
 
-def main():
-    run = duel.Duel(__doc__, MPI, ZMQ)
-
-    def timed(library, places):
-        return measure(library, places, run.options.seconds)
-
-    run.run("one host", "host", timed, {ROUND_TRIP: 1.2, BATCHES: 1.5, STATE: 1.5})
-    run.run("veth", "veth", timed, {BATCHES: 1.5, STATE: 1.5}, rivals=[ZMQ])
-    run.show()
-    print(
-        f"Peak memory beyond a 1 GiB array, at both ends together: {memory_beyond_the_array():.1%}",
-        file=sys.stderr,
-    )
+def measure_memory(library, places):
+    with duel.processes(places[:1]) as (process,):
+        return {MEMORY: 100 * process.run(memory_beyond_the_array)}
 
 
-if __name__ == "__main__":
-    main()
+def run(contest):
+    timed = functools.partial(measure, seconds=contest.seconds)
+    contest.run("objects", "host", (OURS, MPI, ZMQ), timed, (ROUND_TRIP, BATCHES, STATE), PLACES["host"])
+    contest.run("objects", "host", [OURS], measure_memory, [MEMORY], PLACES["host"])
+    contest.run("objects", "veth", (OURS, ZMQ), timed, (BATCHES, STATE), PLACES["veth"])

@@ -2,11 +2,12 @@
 
 import pytest
 
-from benches import crowds, duel
+from benches import crowds
+from benches.compare.libraries import OURS
 from tests.support import needs, netns
 
 
-@pytest.mark.parametrize("library", [duel.OURS, crowds.TCP])
+@pytest.mark.parametrize("library", [OURS, crowds.TCP])
 def test_each_row_gets_a_figure(library):
     needs.require_namespaces()
     with netns.pair() as places:

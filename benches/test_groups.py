@@ -2,14 +2,15 @@
 
 import pytest
 
-from benches import duel, groups
+from benches import groups
 from benches.compare import links
+from benches.compare.libraries import OURS
 
 
 @pytest.mark.parametrize(
     ("library", "uses_torch", "names"),
-    [(duel.OURS, False, groups.COLLECTIVES), (duel.OURS, True, [groups.TORCH[0], groups.DDP])],
+    [(OURS, False, groups.COLLECTIVES), (OURS, True, [groups.ALL_REDUCES[0], groups.DDP])],
 )
 def test_each_row_gets_a_figure(library, uses_torch, names):
     with links.one_host() as places:
-        assert min(groups.measure(library, places, uses_torch, names, 0.001).values()) > 0
+        assert min(groups.measure(library, places, uses_torch, names, 0.001)) > 0

@@ -2,13 +2,14 @@
 
 import pytest
 
-from benches import duel, tls
+from benches import tls
 from benches.compare import links
+from benches.compare.libraries import OURS
 
 
-@pytest.mark.parametrize("library", [duel.OURS, tls.TLS])
+@pytest.mark.parametrize("library", [OURS, tls.TLS])
 def test_each_row_gets_a_figure(library):
     with links.one_host() as places:
         figures = tls.measure(library, places, 0.01)
-    assert figures.keys() == tls.TARGETS.keys()
+    assert tuple(figures) == tls.WORKS
     assert all(figure > 0 for figure in figures.values())

@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import functools
 import socket
 import ssl
 import tempfile
@@ -14,14 +15,16 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import burstwire as bw
 from benches import duel
+from benches.compare.libraries import OURS
+from benches.results import Work
 from burstwire import aio
 
 TLS = "tls"
 SMALL, LARGE = 64, 1 << 20
-LATENCY = duel.Row("64 B latency", "µs", True)
-BANDWIDTH = duel.Row("1 MiB", "GB/s", False)
-OPENING = duel.Row("open and echo", "µs", True)
-TARGETS = {LATENCY: 2, BANDWIDTH: 2, OPENING: 1}
+LATENCY = Work("64 B latency", "µs", True)
+BANDWIDTH = Work("1 MiB", "GB/s")
+OPENING = Work("Opening a connection, with one echo", "µs", True)
+WORKS = LATENCY, BANDWIDTH, OPENING
 
 
 def write_certificate(path):
@@ -149,7 +152,7 @@ def run_loop(function, *args):
 
 
 def measure(library, places, seconds):
-    with tempfile.TemporaryDirectory() as folder, duel.processes(places) as (client, server):
+    with tempfile.TemporaryDirectory() as folder, duel.processes(places, library) as (client, server):
         write_certificate(certificate := Path(folder, "bench.pem"))
         host = places[1].ipv4
         listener, port = server.run(listen, library, host)
@@ -164,16 +167,6 @@ def measure(library, places, seconds):
     return figures
 
 
-def main():
-    run = duel.Duel(__doc__, TLS)
-    run.run(
-        "encrypted", "veth", lambda library, places: measure(library, places, run.options.seconds), TARGETS
-    )
-    run.show()
-
-
-if __name__ == "__main__":
-    # The other processes import these functions by the module's real name.
-    from benches import tls
-
-    tls.main()
+def run(contest):
+    timed = functools.partial(measure, seconds=contest.seconds)
+    contest.run("tls", "veth", (OURS, TLS), timed, WORKS, asleep=[LATENCY, BANDWIDTH])

@@ -20,6 +20,9 @@ class ThisHost:
     def command(self, *argv):
         return list(argv)
 
+    def entered(self):
+        return contextlib.nullcontext()
+
 
 def _missing(tools):
     missing = [name for name in tools if shutil.which(name, path=netns.search_path()) is None]

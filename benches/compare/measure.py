@@ -2,29 +2,31 @@
 
 import collections
 import contextlib
-import datetime
 import statistics
-import sys
-import time
+from typing import NamedTuple
 
-from benches.compare import launch, machine, results
-from benches.compare.libraries import ways
+from benches.compare import launch
+from benches.compare.libraries import LIMITS, ways
 from benches.compare.links import LINKS
+from benches.compare.rows import CONNECTIONS, matching
 from benches.compare.workloads import WORKLOADS
 
-#: The most rounds that a row without a target gets.
-FEW_ROUNDS = 3
+
+class Session(NamedTuple):
+    """Its jobs run one after another in one pair of processes."""
+
+    link: str
+    library: str
+    crowd: str
+
+    def __str__(self):
+        return f"{self.library} on the {self.link} link"
 
 
 def _sessions(row, library):
-    """One for each way to use the library. The jobs of a session run in turn in one pair of processes."""
+    """One for each way to use the library."""
     workload = row.job_of(library).workload
-    return [(row.link, way, WORKLOADS[workload].crowd) for way in ways(library, workload)]
-
-
-def _fastest(metric, candidates):
-    best = min if metric.lower_is_better else max
-    return best(candidates, key=lambda runs: statistics.median(run[metric.key] for run in runs))
+    return [Session(row.link, way, WORKLOADS[workload].crowd) for way in ways(library, workload)]
 
 
 def in_order(jobs):
@@ -33,60 +35,34 @@ def in_order(jobs):
     return sorted(jobs, key=lambda job: (workloads.index(job.workload), job.size))
 
 
-def measure(rows, wanted, rounds, seconds, connections):
-    """Every library runs once in each round, so that drift in the machine's speed reaches all alike.
+def samples(row, libraries, outcomes):
+    """Each library's rounds, in the way that has the best median. It has none if any of its ways failed."""
+    best, found = min if row.metric.lower_is_better else max, {}
+    for library in libraries:
+        job, tried = row.job_of(library), [outcomes.get(session) for session in _sessions(row, library)]
+        if all(tried):
+            figures = ([jobs[job][row.metric.key] for jobs in rounds] for rounds in tried)
+            found["limit" if library in LIMITS else library] = best(figures, key=statistics.median)
+    return found
 
-    `wanted(row)` gives the libraries to run for a row.
-    """
-    libraries = dict.fromkeys(library for row in rows for library in wanted(row))
-    links = dict.fromkeys(row.link for row in rows)
-    skipped = {library: why for library in libraries if (why := launch.library_obstacle(library))}
-    skipped |= {f"{link} rows": why for link in links if (why := LINKS[link].obstacle())}
-    entrants = {
-        row: [library for library in wanted(row) if library not in skipped]
-        for row in rows
-        if f"{row.link} rows" not in skipped
-    }
-    needed = {row: rounds if row.targets else min(rounds, FEW_ROUNDS) for row in entrants}
-    samples, failed = collections.defaultdict(list), {}
 
-    busy = machine.busy_cores()
+def run(duel, patterns, peers=None, connections=CONNECTIONS):
+    """Records one result for each row that matches. `peers` limits the rivals."""
+    entrants, plan = {}, collections.defaultdict(dict)
+    for row in matching(patterns):
+        wanted = [row.ours, *(peer for peer in row.peers if peers is None or peer in peers)]
+        entrants[row] = list(filter(duel.has_library, wanted)) if duel.has_link(row.link) else []
+        for library in entrants[row]:
+            for session in _sessions(row, library):
+                plan[session][row.job_of(library)] = None
+
+    def measure(session):
+        link, jobs = session.link, in_order(plan[session])
+        figures = launch.run(session.library, link, places[link], jobs, duel.seconds, connections)
+        return dict(zip(jobs, figures, strict=True))
+
     with contextlib.ExitStack() as stack:
-        places = {link: stack.enter_context(LINKS[link].lay()) for link in {row.link for row in entrants}}
-        for number in range(rounds):
-            start, plan = time.monotonic(), collections.defaultdict(dict)
-            for row in (row for row in entrants if number < needed[row]):
-                for library in entrants[row]:
-                    for session in _sessions(row, library):
-                        plan[session][row.job_of(library)] = None
-            for session, planned in list(plan.items())[:: -1 if number % 2 else 1]:
-                if session in failed:
-                    continue
-                link, library, _ = session
-                jobs = in_order(planned)
-                try:
-                    outcomes = launch.run(library, link, places[link], jobs, seconds, connections)
-                except launch.Failed as error:
-                    failed[session] = str(error)
-                    continue
-                for job, outcome in zip(jobs, outcomes, strict=True):
-                    samples[session, job].append(outcome)
-            busy = max(busy, machine.busy_cores())
-            print(f"round {number + 1} of {rounds}: {time.monotonic() - start:.0f} s", file=sys.stderr)
-
-    summaries = []
+        places = {link: stack.enter_context(LINKS[link].lay()) for link in {each.link for each in plan}}
+        outcomes = duel.in_turn(plan, measure)
     for row, libraries in entrants.items():
-        sessions = {library: _sessions(row, library) for library in libraries}
-        ran = {
-            library: _fastest(row.metric, [samples[each, row.job_of(library)][: needed[row]] for each in own])
-            for library, own in sessions.items()
-            if failed.keys().isdisjoint(own)
-        }
-        conditions = {"rounds": needed[row], "seconds": seconds, "connections": connections}
-        conditions |= {"date": datetime.date.today().isoformat(), "busy_cores": busy}
-        conditions["failures"] = [
-            failed[session] for own in sessions.values() for session in own if session in failed
-        ]
-        if sessions:
-            summaries.append(results.summarise(row, ran) | conditions)
-    return {"machine": machine.describe(), "rows": summaries, "skipped": skipped}
+        duel.record(row.table, row.work(connections), samples(row, libraries, outcomes))

@@ -1,6 +1,7 @@
-"""What is measured, against whom, and what counts as good enough. A new comparison is a new line in ROWS."""
+"""What is measured, and against whom. A new comparison is a new line in ROWS."""
 
-from typing import Literal, NamedTuple
+import fnmatch
+from typing import NamedTuple
 
 from benches.compare.libraries import (
     ALONE,
@@ -15,15 +16,21 @@ from benches.compare.libraries import (
     MPI,
     OURS,
     OURS_TCP,
-    POLLED,
+    POLLED_TCP,
+    POLLED_ZMQ,
+    RELEASE,
+    SLEEPING,
     TCP,
     UDP_POLLED,
     UDP_TRAINS,
     UNIX,
+    UNSELECTED,
     ZMQ,
 )
+from benches.results import Work
 
 KiB, MiB = 1 << 10, 1 << 20
+CONNECTIONS = 5000
 
 
 class Metric(NamedTuple):
@@ -37,30 +44,11 @@ P50 = Metric("p50_us", "µs", lower_is_better=True)
 P99 = Metric("p99_us", "µs", lower_is_better=True)
 TRIP_P50 = Metric("trip_p50_us", "µs", lower_is_better=True)
 TRIP_P99 = Metric("trip_p99_us", "µs", lower_is_better=True)
-RATE = Metric("million_per_s", "M msg/s")
+RATE = Metric("million_per_s", "M/s")
 BANDWIDTH = Metric("gb_per_s", "GB/s")
-OPENED = Metric("per_s", "conn/s")
-CPU = Metric("cpu_percent", "% of a core", lower_is_better=True)
-
-
-class Target(NamedTuple):
-    """burstwire should be `factor` times as good as the best of `against`.
-
-    Against nobody, `factor` is a bound on the figure itself.
-    """
-
-    #: Missing a floor is a fault. A goal is what tuning aims for.
-    tier: Literal["floor", "goal"]
-    factor: float
-    against: tuple[str, ...]
-
-
-def floor(factor: float, *against: str) -> Target:
-    return Target("floor", factor, against)
-
-
-def goal(factor: float, *against: str) -> Target:
-    return Target("goal", factor, against)
+OPENED = Metric("per_s", "/s")
+CPU_TIME = Metric("cpu_us", "µs", lower_is_better=True)
+CPU_SHARE = Metric("cpu_percent", "% of a core", lower_is_better=True)
 
 
 class Job(NamedTuple):
@@ -77,138 +65,157 @@ class Job(NamedTuple):
 
 class Row(NamedTuple):
     name: str
+    #: It may mention `{connections}`.
     title: str
-    #: A key of `links.LINKS`.
-    link: str
     job: Job
     metric: Metric
     #: Keys of `libraries.LIBRARIES`.
-    peers: tuple[str, ...]
-    targets: tuple[Target, ...] = ()
-    #: The table that shows it.
-    section: str = ""
+    peers: tuple[str, ...] = ()
+    #: A key of `links.LINKS`.
+    link: str = "host"
+    table: str = ""
+    ours: str = OURS
 
     def job_of(self, library: str) -> Job:
         if library in LIMITS:
             return self.job._replace(workload="bare")
         if library == ALONE:
             return self.job._replace(workload="select")
+        if library == UNSELECTED:
+            return self.job._replace(workload=self.job.workload.removesuffix("-selected"))
         if self.job.workload == "batches" and library not in (OURS, OURS_TCP):  # No peer has such calls.
             return self.job._replace(workload="stream")
         return self.job
+
+    def work(self, connections: int) -> Work:
+        title = self.title.format(connections=f"{connections:,}")
+        return Work(title, self.metric.unit, self.metric.lower_is_better, self.job.size)
 
 
 def label(size: int) -> str:
     return next(f"{size // n} {unit}" for n, unit in ((MiB, "MiB"), (KiB, "KiB"), (1, "B")) if size >= n)
 
 
-def section(title: str, *rows: Row) -> list[Row]:
-    return [row._replace(section=title) for row in rows]
+def _name(size: int) -> str:
+    return label(size).replace(" ", "")
 
 
-LATENCY_SWEEP, BANDWIDTH_SWEEP = SWEEPS = "Latency by size, one host", "Bandwidth by size, one host"
-SIZES = [4**power for power in range(1, 14)]
-
-
-def sweep(title: str, name: str, small: str, large: str, metric: Metric) -> list[Row]:
+def group(prefix: str, *rows: Row, title: str = "{}", **shared) -> list[Row]:
+    """Rows with `prefix` before their names. Unless `shared` says otherwise, it also names their table."""
+    shared = {"table": prefix} | shared
     return [
-        Row(
-            f"sweep-{name}-{label(size).replace(' ', '')}",
-            label(size),
-            "host",
-            Job(small if size <= KiB else large, size),
-            metric,
-            (MPI, ICEORYX),
-            (goal(1, MPI),),
-            section=title,
-        )
-        for size in SIZES
+        row._replace(name=f"{prefix}-{row.name}", title=title.format(row.title), **shared) for row in rows
     ]
 
 
-HOST, VETH = (MPI, ICEORYX, ZMQ, TCP), (OURS_TCP, ZMQ, TCP, DEFAULT_TCP)
-PING, STREAM, BATCHES = Job("pingpong", 64), Job("stream", 64), Job("batches", 64)
-BULK_64K, BULK_1M, BULK_64M = (Job("bulk", size) for size in (64 * KiB, MiB, 64 * MiB))
+def into(size: int) -> Row:
+    return Row(_name(size), f"{label(size)}, `recv_into`", Job("bulk", size), BANDWIDTH)
+
+
+def fresh(size: int) -> Row:
+    return Row(f"recv-{_name(size)}", f"{label(size)}, `recv`", Job("bulk-bytes", size), BANDWIDTH)
+
+
+def sweep(name: str, small: str, large: str, metric: Metric) -> list[Row]:
+    rows = (
+        Row(_name(size), label(size), Job(small if size <= KiB else large, size), metric) for size in SIZES
+    )
+    return group(f"sweep-{name}", *rows, peers=(MPI, ICEORYX))
+
+
+SIZES = [4**power for power in range(1, 14)]
+PING = Job("pingpong", 64)
+LATENCY = Row("latency", "64 B latency", PING, P50)
+LATENCIES = (
+    LATENCY,
+    Row("p99", "The same, 99th percentile", PING, P99),
+    Row("cpu", "CPU time for each message", PING, CPU_TIME),
+)
+STREAM = Row("rate", "64 B rate", Job("stream", 64), RATE)
+BATCHES = Row("rate-many", "64 B rate in batches", Job("batches", 64), RATE)
+INTO, FRESH = (into(64 * KiB), into(MiB), into(64 * MiB)), (fresh(MiB), fresh(64 * MiB))
+BULK_CPU = Row("cpu-1MiB", "CPU time for 1 MiB", into(MiB).job, CPU_TIME)
+PLACES = {"host": "One host: {}", "veth": "Veth: {}"}
+
+
+def messages(link: str, spinning: tuple[str, ...], streaming: tuple[str, ...]) -> list[Row]:
+    table = f"{link}-throughput"
+    return [
+        *group(link, *LATENCIES, link=link, peers=spinning, table=f"{link}-spinning"),
+        *group(f"sleeping-{link}", *LATENCIES, STREAM, into(MiB), link=link, peers=(ZMQ, TCP), ours=SLEEPING),
+        *group(link, STREAM, BATCHES, *INTO, BULK_CPU, link=link, peers=streaming, table=table),
+        *group(link, *FRESH, link=link, peers=(ZMQ,), table=table),
+    ]
+
+
+def on_both(prefix: str, *rows: Row, **shared) -> list[Row]:
+    return [
+        row
+        for link, title in PLACES.items()
+        for row in group(f"{prefix}-{link}", *rows, title=title, link=link, **{"table": prefix} | shared)
+    ]
+
+
+def limit(link: str, row: Row, peer: str, words: str) -> Row:
+    title = PLACES[link].format(f"{row.title}, beside {words}")
+    return row._replace(name=f"{link}-{row.name}", title=title, link=link, peers=(peer,))
+
+
 # At 1% loss each way, one round trip in 50 loses a packet. The 99th percentile needs hundreds to see that.
-LOSSY_PING = Job("pingpong", 64, pace=4000)
+LOSSY_PING = Job("pingpong", 64, pace=6000)
 # One timeout in a warm-up would cut the timed run to a few messages, so all move the same amount.
-LOSSY_BULK = Job("bulk", MiB, pace=1600)
-AS_TCP = (goal(1, TCP), goal(1, DEFAULT_TCP))
-SELECT = Job("select-crowded", 64)
-IDLE = Job("idle", 64, effort=10, pace=1000)
+LOSSY_BULK = Job("bulk", MiB, pace=2400)
+TCPS = TCP, DEFAULT_TCP
 
 # fmt: off
 ROWS = (
-    *section(
-        "One host",
-        Row("host-latency", "64 B latency", "host", PING, P50, (*HOST, POLLED, CACHE_LINE),
-            (floor(2, MPI), goal(4, MPI))),
-        Row("host-p99", "64 B latency, p99", "host", PING, P99, (*HOST, POLLED), (goal(3, MPI),)),
-        Row("host-rate", "64 B rate", "host", STREAM, RATE, HOST, (floor(3, MPI), goal(8, MPI, ZMQ))),
-        Row("host-rate-many", "64 B rate in batches", "host", BATCHES, RATE, (*HOST, CHECK),
-            (goal(25, MPI, ZMQ),)),
-        Row("host-64KiB", "64 KiB", "host", BULK_64K, BANDWIDTH, (*HOST, MEMCPY), (goal(1.5, MPI),)),
-        Row("host-1MiB", "1 MiB", "host", BULK_1M, BANDWIDTH, (*HOST, MEMCPY),
-            (floor(0.8, MPI), goal(1.5, MPI))),
-        Row("host-64MiB", "64 MiB", "host", BULK_64M, BANDWIDTH, (*HOST, MEMCPY), (goal(1.2, MPI),)),
+    *messages("host", (MPI, ICEORYX, POLLED_ZMQ, POLLED_TCP), (MPI, ICEORYX, ZMQ, TCP)),
+    *messages("veth", (OURS_TCP, POLLED_ZMQ, POLLED_TCP), (OURS_TCP, ZMQ, *TCPS)),
+    *sweep("latency", "pingpong", "pingpong-large", P50),
+    *sweep("bandwidth", "stream", "bulk", BANDWIDTH),
+    *group("capped", *INTO, title="Small buffers: {}", link="capped", peers=TCPS, table="paths"),
+    *group(
+        "lossy",
+        Row("p99", "64 B round trip, 99th percentile", LOSSY_PING, TRIP_P99, (DEFAULT_TCP,)),
+        Row("1MiB", "1 MiB", LOSSY_BULK, BANDWIDTH, TCPS),
+        title="Lossy: {}", link="lossy", table="paths",
     ),
-    *sweep(LATENCY_SWEEP, "latency", "pingpong", "pingpong-large", P50),
-    *sweep(BANDWIDTH_SWEEP, "bandwidth", "stream", "bulk", BANDWIDTH),
-    *section(
-        "UDP across a veth pair",
-        Row("veth-latency", "64 B latency", "veth", PING, P50, (*VETH, POLLED, UDP_POLLED),
-            (floor(2, ZMQ), goal(1, POLLED))),
-        Row("veth-p99", "64 B latency, p99", "veth", PING, P99, (*VETH, POLLED)),
-        Row("veth-rate", "64 B rate", "veth", STREAM, RATE, VETH, (floor(2, ZMQ), goal(6, ZMQ))),
-        Row("veth-rate-many", "64 B rate in batches", "veth", BATCHES, RATE, VETH),
-        Row("veth-64KiB", "64 KiB", "veth", BULK_64K, BANDWIDTH, VETH, AS_TCP),
-        Row("veth-1MiB", "1 MiB", "veth", BULK_1M, BANDWIDTH, (*VETH, UDP_TRAINS),
-            (floor(0.5, ZMQ), goal(1, ZMQ), *AS_TCP)),
-        Row("veth-64MiB", "64 MiB", "veth", BULK_64M, BANDWIDTH, (*VETH, UDP_TRAINS),
-            (goal(3, ZMQ), *AS_TCP)),
+    *group(
+        "far",
+        Row("latency", "64 B round trip", Job("pingpong", 64, pace=300), TRIP_P50, (DEFAULT_TCP,)),
+        Row("1MiB", "1 MiB", Job("bulk", MiB, effort=18), BANDWIDTH, TCPS),
+        title="Far: {}", link="far", table="paths",
     ),
-    *section(
-        "The same with `socket_buffer=212992`",
-        *(Row(f"capped-{label(job.size).replace(' ', '')}", label(job.size), "capped", job, BANDWIDTH,
-              (TCP, DEFAULT_TCP), AS_TCP) for job in (BULK_64K, BULK_1M, BULK_64M)),
+    *group(
+        "connect",
+        Row("host", "One host: {connections}, one at a time", Job("connect", 64), OPENED),
+        Row("veth", "Veth: {connections}, one at a time", Job("connect", 64), OPENED, link="veth"),
+        Row("veth-32", "Veth: {connections}, 32 at a time", Job("connect-32", 64), OPENED, link="veth"),
+        peers=(ASYNCIO,),
     ),
-    *section(
-        "1% loss each way, offloads off",
-        Row("lossy-p99", "64 B round trip, p99", "lossy", LOSSY_PING, TRIP_P99, (DEFAULT_TCP,),
-            (goal(200, DEFAULT_TCP),)),
-        Row("lossy-1MiB", "1 MiB", "lossy", LOSSY_BULK, BANDWIDTH, (DEFAULT_TCP, TCP),
-            (goal(1, DEFAULT_TCP),)),
+    *on_both(
+        "selector",
+        Row("latency", "64 B latency among {connections} idle connections", Job("select-crowded", 64), P50,
+            (ALONE,)),
+        Row("recv", "9.6 MB, `recv`", Job("bulk-bytes-selected", 9_600_000), BANDWIDTH, (UNSELECTED,)),
+        Row("recv_into", "9.6 MB, `recv_into`", Job("bulk-selected", 9_600_000), BANDWIDTH, (UNSELECTED,)),
     ),
-    *section(
-        "A 10 ms round trip with 0.1% loss each way",
-        Row("far-latency", "64 B round trip", "far", Job("pingpong", 64, pace=200), TRIP_P50, (DEFAULT_TCP,)),
-        Row("far-1MiB", "1 MiB", "far", Job("bulk", MiB, effort=12), BANDWIDTH, (DEFAULT_TCP, TCP),
-            (goal(1, DEFAULT_TCP),)),
-    ),
-    *section(
-        "Many connections",
-        Row("connect-shm", "Open and echo, one at a time, shm", "host", Job("connect", 64), OPENED,
-            (ASYNCIO,), (goal(2, ASYNCIO),)),
-        Row("connect-udp", "Open and echo, one at a time, UDP on the veth", "veth", Job("connect", 64),
-            OPENED, (ASYNCIO,), (goal(2, ASYNCIO),)),
-        Row("connect-udp-32", "Open and echo, 32 at a time, UDP on the veth", "veth", Job("connect-32", 64),
-            OPENED, (ASYNCIO,)),
-        Row("selector-shm", "64 B latency through a Selector, shm", "host", SELECT, P50, (ALONE,),
-            (goal(1 / 1.5, ALONE),)),
-        Row("selector-udp", "64 B latency through a Selector, UDP on the veth", "veth", SELECT, P50, (ALONE,),
-            (goal(1 / 1.5, ALONE),)),
-    ),
-    *section(
-        "Without a core to spare",
-        Row("one-core", "64 B latency, both on one core", "one-core", PING, P50, (UNIX,), (goal(1, UNIX),)),
-        Row("idle-shm", "Idle, shm", "host", IDLE, CPU, (), (goal(1),)),
-        Row("idle-udp", "Idle, UDP on the veth", "veth", IDLE, CPU, (), (goal(1),)),
-    ),
-    *section(
-        "The default `tx_burst` against others, UDP on the veth",
-        Row("burst-latency", "64 B latency", "veth", PING, P50, tuple(BURSTS)),
-        Row("burst-rate", "64 B rate", "veth", STREAM, RATE, tuple(BURSTS)),
-        Row("burst-1MiB", "1 MiB", "veth", BULK_1M, BANDWIDTH, tuple(BURSTS)),
+    Row("one-core", "64 B latency, both ends on one core", PING, P50, (UNIX,), "one-core", "one-core"),
+    *on_both("idle", Row("cpu", "an idle connection", Job("idle", 64, effort=10, pace=1000), CPU_SHARE),
+             table="one-core"),
+    *group("burst", LATENCY, STREAM, into(MiB), link="veth", peers=tuple(BURSTS)),
+    *on_both("release", LATENCY, STREAM, *INTO[1:], *FRESH, peers=(RELEASE,)),
+    *group(
+        "limit",
+        limit("host", LATENCY, CACHE_LINE, "one word between two cores"),
+        limit("host", BATCHES, CHECK, "the reader's check alone"),
+        *(limit("host", row, MEMCPY, "`memcpy`") for row in INTO),
+        limit("veth", LATENCY, UDP_POLLED, "polled UDP"),
+        *(limit("veth", row, UDP_TRAINS, "UDP with GSO and GRO") for row in INTO[1:]),
     ),
 )
 # fmt: on
+
+
+def matching(patterns) -> list[Row]:
+    return [row for row in ROWS if any(fnmatch.fnmatch(row.name, pattern) for pattern in patterns)]

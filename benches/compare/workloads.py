@@ -164,7 +164,7 @@ class Bulk(Workload):
 
 
 class BulkBytes(Bulk):
-    """Each message becomes a new `bytes`."""
+    """Each message arrives in new memory."""
 
     def follow(self, count):
         self.last = self.channel.drain_bytes(self.expected, self.size)

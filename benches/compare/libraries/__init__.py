@@ -3,9 +3,13 @@
 import importlib
 from typing import NamedTuple
 
+from tests.release.builds import RELEASES
+
 OURS, MPI, ZMQ, ICEORYX, ASYNCIO = "burstwire", "mpi4py", "pyzmq", "iceoryx2", "asyncio"
-TCP, DEFAULT_TCP, POLLED, UNIX = "tcp", "tcp-default", "tcp-polled", "unix"
-ALONE, OURS_TCP = "selector-alone", "burstwire-tcp"
+TCP, DEFAULT_TCP, UNIX, GLOO = "tcp", "tcp-default", "unix", "gloo"
+POLLED_TCP, POLLED_ZMQ = "tcp-polled", "pyzmq-polled"
+OURS_TCP, SLEEPING = "burstwire-tcp", "burstwire, `spin_time=0`"
+ALONE, UNSELECTED, RELEASE = "no-idle-connections", "no-selector", list(RELEASES)[-1]
 LIMITS = "memcpy", "cache-line", "udp-polled", "udp-trains", "check-alone"
 MEMCPY, CACHE_LINE, UDP_POLLED, UDP_TRAINS, CHECK = LIMITS
 BURSTS = {f"tx_burst={burst}": burst for burst in (1, 8, 200)}
@@ -28,19 +32,22 @@ class Library(NamedTuple):
 
 
 LIBRARIES = {
-    OURS: Library("ours.Burstwire", "burstwire"),
-    ALONE: Library("ours.Burstwire", "burstwire"),
+    **dict.fromkeys((OURS, ALONE, UNSELECTED, RELEASE), Library("ours.Burstwire", "burstwire")),
+    SLEEPING: Library("ours.Burstwire", "burstwire", {"spin_time": 0}),
     OURS_TCP: Library("ours.Burstwire", "burstwire", {"transport": "tcp"}),
     **{name: Library("ours.Burstwire", "burstwire", {"tx_burst": burst}) for name, burst in BURSTS.items()},
     MPI: Library("mpi.Mpi", "mpi4py"),
     "mpi4py, Isend": Library("mpi.Isend", "mpi4py", way_of=MPI, workloads=("stream", "bulk")),
     "mpi4py, persistent": Library("mpi.Persistent", "mpi4py", way_of=MPI, workloads=("stream", "bulk")),
     ZMQ: Library("zeromq.Zmq", "zmq"),
+    "pyzmq, frames": Library("zeromq.Frames", "zmq", way_of=ZMQ, workloads=("bulk-bytes",)),
+    POLLED_ZMQ: Library("zeromq.Polled", "zmq"),
+    "pyzmq-polled, pinned": Library("zeromq.Polled", "zmq", {"pin": True}, POLLED_ZMQ, ("pingpong",)),
     ICEORYX: Library("iceoryx.Iceoryx", "iceoryx2"),
     ASYNCIO: Library("event_loop.AsyncioTcp"),
     TCP: Library("sockets.Tcp"),
     DEFAULT_TCP: Library("sockets.Tcp", options={"congestion": None}),
-    POLLED: Library("sockets.PolledTcp"),
+    POLLED_TCP: Library("sockets.PolledTcp"),
     UNIX: Library("sockets.Unix"),
     MEMCPY: Library("bare.Memcpy"),
     CACHE_LINE: Library("bare.CacheLine"),

@@ -96,3 +96,12 @@ class Channel:
             if recv_into(buffer) != size or buffer[:EDGE] != head or buffer[-EDGE:] != tail:
                 raise Corrupt
         return buffer
+
+    def drain_bytes(self, edges, size):
+        """As `drain`, with `recv_large`, which returns each message in new memory."""
+        recv = self.recv_large
+        for head, tail in edges:
+            message = recv()
+            if len(message) != size or message[:EDGE] != head or message[-EDGE:] != tail:
+                raise Corrupt
+        return message

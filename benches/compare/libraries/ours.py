@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter_ns
 
 import burstwire as bw
-from benches.compare.libraries.channel import EDGE, Channel, Corrupt
+from benches.compare.libraries.channel import Channel, Corrupt
 
 
 class Burstwire(Channel):
@@ -17,7 +17,7 @@ class Burstwire(Channel):
         self.expected = params.get("transport") or ("shm" if end.same_host else "udp")
         self.conn = self.another()
         self.send, self.recv, self.recv_into = self.conn.send, self.conn.recv, self.conn.recv_into
-        self.close = self.endpoint.close
+        self.recv_large, self.close = self.conn.recv, self.endpoint.close
 
     def another(self):
         conn = self.endpoint.connect(self.address) if self.address else self.listener.accept()
@@ -38,13 +38,6 @@ class Burstwire(Channel):
             if received != twice[start : start + len(received)]:
                 raise Corrupt
             done += len(received)
-
-    def drain_bytes(self, edges, size):
-        for head, tail in edges:
-            message = self.recv()
-            if len(message) != size or message[:EDGE] != head or message[-EDGE:] != tail:
-                raise Corrupt
-        return message
 
     def when_selected(self, items):
         """Yields each item once a selector has reported the next message."""

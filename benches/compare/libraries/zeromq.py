@@ -4,13 +4,13 @@ import os
 
 import zmq
 
-from benches.compare.libraries.channel import EDGE, Channel, Corrupt
+from benches.compare.libraries.channel import Channel
 
 
 class Zmq(Channel):
     """PAIR sockets, over ipc on one host. Unpinned, as its I/O threads need the other core.
 
-    Large messages are not copied on either side: the reader uses the library's frame, not its own buffer.
+    The sender does not copy large messages.
     """
 
     def __init__(self, end):
@@ -27,20 +27,43 @@ class Zmq(Channel):
                 each.connect(endpoint)
         # The compiled method, without the Python frame that `zmq.Socket.send` adds.
         self.send, self.send_large = (zmq.backend.Socket.send.__get__(each) for each in sockets)
-        self.recv, self.recv_large = small.recv, large.recv
+        self.recv, self.recv_large, self.recv_into = small.recv, large.recv, large.recv_into
+        self.small = small
 
     def pour_large(self, messages):
         send = self.send_large
         for message in messages:
             send(message, 0, False)
 
-    def drain(self, edges, buffer):
-        recv, size = self.recv_large, len(buffer)
-        for head, tail in edges:
-            view = recv(0, False).buffer
-            if len(view) != size or view[:EDGE] != head or view[-EDGE:] != tail:
-                raise Corrupt
-        return view
-
     def close(self):
         self.context.destroy(linger=5000)
+
+
+class Frames(Zmq):
+    """`recv(copy=False)`, which hands over the memory that the library allocated."""
+
+    def __init__(self, end):
+        super().__init__(end)
+        recv = self.recv_large
+        self.recv_large = lambda: recv(0, False).buffer
+
+
+class Polled(Zmq):
+    """Never sleeps. It spins on `EVENTS`, which costs less than the exception of a failed `recv`.
+
+    It yields between two looks, or the I/O thread that brings the message might wait for the core.
+    """
+
+    def __init__(self, end, pin=False):
+        if pin:
+            end.pin()  # The I/O thread inherits the core.
+        super().__init__(end)
+        recv, get, pause = self.recv, self.small.get, os.sched_yield
+        events, readable = int(zmq.EVENTS), int(zmq.POLLIN)
+
+        def polling_recv():
+            while not get(events) & readable:
+                pause()
+            return recv()
+
+        self.recv = polling_recv
