@@ -22,11 +22,30 @@ else:
     _unpatched = BuiltinImporter.create_module(ModuleSpec("_thread", BuiltinImporter))
     BuiltinImporter.exec_module(_unpatched)
 
-#: Re-entrant, because a signal handler or a `__del__` may call the library in the middle of another call.
-RLock = _unpatched.RLock
 get_ident = _unpatched.get_ident
 #: Whether the calling thread holds that `RLock`.
-is_mine: Callable[[object], bool] = vars(RLock)["_is_owned"]
+is_mine: Callable[[object], bool] = vars(_unpatched.RLock)["_is_owned"]
+
+# The locks are re-entrant, because a signal handler or a `__del__` may call the library within another call.
+if sys.version_info < (3, 14):
+    RLock = _unpatched.RLock
+else:
+
+    class RLock(_unpatched.RLock):
+        """Python 3.14 runs signal handlers between a native `__enter__` and its block, which can leak a lock.
+
+        It runs none after the return of a Python one.
+        """
+
+        def __enter__(self) -> bool:
+            depth = self._recursion_count()
+            try:
+                self.acquire()
+            except BaseException:
+                if self._recursion_count() > depth:
+                    self.release()
+                raise
+            return True
 
 
 def start(body: Callable[[], object]) -> None:

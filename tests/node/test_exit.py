@@ -78,6 +78,23 @@ def test_the_exit_hooks_of_a_spawned_child_can_send(tmp_path):
     assert outcome(tmp_path, source, "spawn") == DELIVERED
 
 
+def test_the_last_moment_comes_in_time_when_a_sleeping_daemon_thread_has_asked_for_it(tmp_path):
+    source = """
+import sys, threading, time
+from burstwire._node import at_exit
+
+def ask():
+    at_exit.call_last(lambda clean: print(clean, sys.is_finalizing()))
+    asked.set()
+    time.sleep(1000)
+
+asked = threading.Event()
+threading.Thread(target=ask, daemon=True).start()
+asked.wait()
+"""
+    assert life.run(tmp_path, source) == (0, "True False\n", "")
+
+
 def test_an_exit_waits_for_a_close_that_a_daemon_thread_has_begun(tmp_path):
     source = """
 import burstwire as bw

@@ -102,10 +102,11 @@ class Attempt:
         self._runtime.driver.submit(lambda now: self._runtime.manager.cancel(self._id, Timeout(), now))
 
     def take(self) -> _core.Connection:
-        with self._lock:
-            result, self.result = self.result, None
-        if isinstance(result, _core.Connection):
-            return self._runtime.driver.disown(result)
+        """If this raises, the caller must `withdraw`, which aborts a connection that has just come."""
+        if isinstance(result := self.result, _core.Connection):
+            self._runtime.driver.disown(result)
+            self.result = None
+            return result
         _core.end_if_exiting()
         if result:
             # Raising the error that this frame holds would make a cycle that keeps every caller's frame.
