@@ -32,10 +32,10 @@ class Backoff:
 
     @classmethod
     def from_packed(cls, timeout: int, *, jitter: int | None = None, delay_ms: int = 0) -> Self:
-        """Read IBAL's signed 32-bit timeout.
+        """Return the `Backoff` for a signed 32-bit `timeout` in the format of IBAL, an InfiniBand library.
 
-        A positive one is a wait in milliseconds that never doubles. A negative one is
-        `-((cap_ms << 16) | start_ms)`, where a cap of 0 means 32767.
+        A positive one is a wait in milliseconds that never doubles. A negative one is `-((cap_ms << 16) |
+        start_ms)`, where a cap of 0 means 32767. One out of range raises `ConfigError`.
         """
         timeout = _whole(timeout, "timeout")
         if timeout > _INT32_MAX:

@@ -1,4 +1,4 @@
-"""Endpoints, and the two calls that need none."""
+"""`listen` and `connect`, and the `Endpoint` that they run on."""
 
 from types import TracebackType
 from typing import Any, Self
@@ -21,9 +21,15 @@ Secret = str | bytes | None
 
 
 class Endpoint:
-    """One port number and at most one UD queue pair, for any number of listeners and connections.
+    """One port, and the threads behind it, for any number of listeners and connections.
 
-    One that is dropped closes after its listeners and connections.
+    Most programs need only `listen` and `connect`, which open endpoints by themselves. Make your own to
+    choose the local address, or to close everything at once. `address` is "host:port", where port 0 takes a
+    free one. An endpoint on loopback reaches only this host. The options are those of `connect`.
+
+    Raises `ConfigError` for a bad address or option, and `OSError` if the port cannot be bound. Leaving
+    `with` closes the endpoint, or aborts its connections after an exception. One that is dropped closes after
+    its listeners and connections.
     """
 
     def __init__(
@@ -47,12 +53,12 @@ class Endpoint:
 
     @property
     def address(self) -> str:
-        """The bound address, with the real port."""
+        """The "host:port" that it is bound to, with the real port if 0 was asked for."""
         return self._runtime.address
 
     @property
     def limits(self) -> Limits:
-        """Each parameter in force, as an attribute."""
+        """The parameters in force: a `burstwire.params.Limits`."""
         return self._runtime.limits
 
     @property
@@ -61,9 +67,10 @@ class Endpoint:
         return self._runtime.closed or self._runtime.core.inherited
 
     def listen(self, service: int = 0, *, on_request: OnRequest | None = None) -> Listener:
-        """Take connections for a service. `on_request(request)` returns reply data or raises `Rejected`.
+        """Return a `Listener` for `service`, a number from 0 to 65535 that tells this port's listeners apart.
 
-        A listener with `on_request` is of use without `accept`, so the endpoint keeps it alive.
+        `on_request` is as for the function `listen`. The endpoint keeps a listener that has one alive, since
+        it is of use without `accept`. Raises `OSError` if the service has a listener already.
         """
         listener = Listener(self._runtime, service, on_request, self._runtime.close_if_unused)
         if on_request is not None:
@@ -73,18 +80,22 @@ class Endpoint:
     def connect(
         self, address: str, *, private_data: bytes = b"", timeout: float | None = None, wait: bool = False
     ) -> Connection:
-        """Connect to a listener. With no timeout it gives up when its retries run out.
+        """Connect from this endpoint to the listener at `address`, and return the `Connection`.
 
-        With `wait`, it keeps trying until `timeout` while nothing listens or the name does not resolve.
+        The arguments and the errors are those of the function `connect`.
         """
         return dial(self._runtime.hold, address, private_data, timeout, wait)
 
     def stats(self) -> dict[str, int]:
-        """Counters by name."""
+        """Return a dict of counters by name, such as "connections" and "handshakes"."""
         return self._runtime.stats()
 
     def close(self, *, timeout: float | None = None) -> None:
-        """Close every listener and connection, waiting until the peers' libraries hold what was sent."""
+        """Close every listener and connection, and free the port.
+
+        It waits up to `timeout` seconds until the peers' processes hold what was sent, and raises as
+        `Connection.close` does.
+        """
         check_timeout(timeout)
         self._runtime.close(timeout)
 
@@ -114,17 +125,32 @@ def listen(
     encrypt: bool | None = None,
     **params: Any,
 ) -> Listener:
-    """Listen on an endpoint that closes by itself after the listener and its connections."""
+    """Listen on `address`, and return a `Listener` whose `accept` gives the connections.
+
+    `address` is "host:port". Port 0 takes a free one, and the host "*" means every interface. `service`, from
+    0 to 65535, lets several listeners share a port: clients add it to the address, as in "host:7000/2". The
+    other options are those of `connect`.
+
+    `on_request(request)` is called with a `Request` for each client, on a thread of the library. It returns
+    bytes for the client's `private_data` or None, or raises `Rejected` to refuse the client.
+
+    Raises `OSError` if the address is in use. Raises `ConfigError` for a bad address or option, and for an
+    address beyond loopback with neither a `secret` nor `allow_anonymous=True`. The port is freed once the
+    listener and its connections are closed.
+    """
     where, options = parse(address), Options.read(secret, allow_anonymous, transport, encrypt, params)
     if service and where.service and service != where.service:
         raise ConfigError(f"service={service!r} contradicts the address {address!r}")
     hold = lookup.bind(where, lambda where: pool.for_listen(where, options))
+    # Not `with`, which on Python 3.14 a signal handler can leave before the block has begun.
     try:
-        with hold as runtime:
-            return Listener(runtime, where.service or service, on_request, runtime.close_if_unused)
+        return Listener(hold.value, where.service or service, on_request, hold.value.close_if_unused)
     except Exception:
+        hold.release()
         hold.value.close_if_unused()
         raise
+    finally:
+        hold.release()
 
 
 def connect(
@@ -139,9 +165,21 @@ def connect(
     encrypt: bool | None = None,
     **params: Any,
 ) -> Connection:
-    """Connect to a listener. Calls with equal options share one endpoint, which can reach any host.
+    """Connect to the listener at `address`, and return the `Connection`.
 
-    With `wait`, it keeps trying until `timeout` while nothing listens or the name does not resolve.
+    `address` is "host:port" or "host:port/service". Up to 512 bytes of `private_data` reach the listener with
+    the request. With `wait=True` the call keeps trying while nothing listens or the name does not resolve, so
+    a client may start before its server.
+
+    `secret` is a `str` or `bytes` that both ends must hold, by default `BURSTWIRE_SECRET`. Listening beyond
+    loopback needs one, or `allow_anonymous=True`. `transport` is "shm", "verbs", "udp" or "tcp", and "auto"
+    takes the first of those that works. `encrypt=None` encrypts UDP and TCP if there is a secret, True
+    refuses to let anything leave the host in clear, and False declines. Any other keyword sets a parameter,
+    such as `window` or `peer_timeout`: `burstwire.params.Limits` lists them. Calls with equal options share
+    one local port.
+
+    Raises `Unreachable` if nothing listens or answers, `Rejected` if the listener refuses, `AuthError` if the
+    secrets differ, `Timeout` after `timeout` seconds, and `ConfigError` for a bad address or option.
     """
     options = Options.read(secret, allow_anonymous, transport, encrypt, params)
     return dial(lambda: pool.for_connect(options), address, private_data, timeout, wait)

@@ -16,9 +16,11 @@ __all__ = [
 
 
 class Error(Exception):
-    """The base of every burstwire exception."""
+    """The base of every burstwire exception.
 
-    #: How many messages went before `send_many` raised this.
+    One that `send_many` raises has `sent`, the number of messages that went before it.
+    """
+
     sent: int
 
 
@@ -27,11 +29,13 @@ class Closed(Error, EOFError):
 
 
 class PeerLost(Error, ConnectionError):
-    """The peer died, aborted, fell silent or broke the protocol."""
+    """The peer died, aborted, fell silent or broke the protocol.
 
-    #: From a group: the ranks that were lost.
+    From a group, `ranks` lists the ranks that were lost. From `close` and `flush`, `unconfirmed` is the
+    number of bytes that the peer may lack.
+    """
+
     ranks: list[int] = []  # noqa: RUF012
-    #: From `close` and `flush`: the bytes that the peer never confirmed.
     unconfirmed: int = 0
 
 
@@ -51,9 +55,11 @@ class AuthError(Error, ConnectionError):
 
 
 class BrokenPipe(Error, BrokenPipeError):
-    """The peer has closed the connection, or this end has shut down sending."""
+    """The peer has closed the connection, or this end has shut down sending.
 
-    #: From `close` and `flush`: the bytes that the peer never confirmed.
+    From `close` and `flush`, `unconfirmed` is the number of bytes that the peer may lack.
+    """
+
     unconfirmed: int = 0
 
 
@@ -66,16 +72,17 @@ class MessageTooLarge(Error, ValueError):
 
 
 class BufferTooSmall(Error, ValueError):
-    """The next message does not fit the buffer. It stays queued."""
+    """The next message does not fit the buffer. It stays queued, and `needed` is its length in bytes."""
 
-    #: The size of that message.
     needed: int
 
 
 class Timeout(Error, TimeoutError):
-    """The call's time ran out."""
+    """The call's `timeout` ran out.
 
-    #: From `close` and `flush`: the bytes that the peer has not confirmed.
+    From `close` and `flush`, `unconfirmed` is the number of bytes that the peer has not confirmed.
+    """
+
     unconfirmed: int = 0
 
 

@@ -26,9 +26,10 @@ def check_exposure(ip: str, options: Options) -> None:
 
 
 class Listener:
-    """Comes from `burstwire.listen` or `Endpoint.listen`. `for` gives its connections until it is closed.
+    """Takes the connections of clients. It comes from `listen` or `Endpoint.listen`.
 
-    One that is dropped closes.
+    `for connection in listener` accepts until the listener is closed. Leaving `with` closes it, and so does
+    dropping it, so keep a reference.
     """
 
     def __init__(
@@ -67,7 +68,11 @@ class Listener:
 
     @property
     def address(self) -> str:
-        """What `connect` takes. On `0.0.0.0` it works only from this host; give others its name or IP."""
+        """The address to give to `connect`, with the real port.
+
+        A listener on `0.0.0.0` has an address that works only from the same host. Give other hosts its name
+        or IP.
+        """
         return self._address
 
     @property
@@ -76,7 +81,11 @@ class Listener:
         return self._backlog.closed or self._runtime.closed or self._runtime.core.inherited
 
     def accept(self, *, timeout: float | None = None) -> _core.Connection:
-        """Take the next connection."""
+        """Wait for the next client, and return its `Connection`.
+
+        Raises `Timeout` after `timeout` seconds, and `ValueError` if the listener is closed. Several threads
+        may call it at once.
+        """
         deadline = Deadline(timeout)
         while not (connection := self._take(lambda connection: connection)):
             if not wait_for(self._backlog.flag, deadline.left()):
@@ -95,7 +104,10 @@ class Listener:
         return Timeout(f"listener on {self._address}: timed out")
 
     def fileno(self) -> int:
-        """A descriptor that is readable for as long as `accept` would return or raise at once."""
+        """Return a descriptor that is readable for as long as `accept` would return or raise at once.
+
+        It is for `select`, `poll` and event loops. Do not read or close it.
+        """
         self._runtime.core.check()
         if self._backlog.closed:
             raise closed_error(f"the listener on {self._address}")

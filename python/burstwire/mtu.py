@@ -16,9 +16,10 @@ _UDP_RUNGS = (9000 - _IPV6_HEADERS, 1500 - _IPV6_HEADERS, 1280 - _IPV6_HEADERS, 
 
 
 def select(configured: int, active: int) -> int:
-    """DAPL's rule: the smaller of the configured MTU and the port's active one, in bytes.
+    """Return the InfiniBand MTU to use: the smaller of `configured` and the port's `active` one, in bytes.
 
-    A configured value other than 256, 512, 1024, 2048 or 4096 means 1024.
+    As in DAPL, a `configured` value other than 256, 512, 1024, 2048 or 4096 means 1024. Such a value for
+    `active` raises `ConfigError`.
     """
     to_enum(active)
     return min(configured if configured in IB_MTUS else _SAFE, active)

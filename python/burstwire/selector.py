@@ -13,7 +13,11 @@ Member = _core.Connection | Listener
 
 
 class Selector:
-    """A member is ready for as long as its `recv` or `accept` would return or raise at once."""
+    """Waits in one thread for any of many connections and listeners.
+
+    `register` each of them, and call `select` in a loop. A member is ready for as long as its `recv` or
+    `accept` would return or raise at once, so `unregister` a connection when it has ended.
+    """
 
     def __init__(self) -> None:
         self._native = _core.Selector()
@@ -22,7 +26,7 @@ class Selector:
         self._lock = RLock()
 
     def register(self, x: Member) -> None:
-        """Watch a connection or a listener. Doing so twice is harmless."""
+        """Watch `x`, a `Connection` or a `Listener`. Doing so twice is harmless."""
         if not isinstance(x, _core.Connection | Listener):
             raise TypeError(f"a selector watches a Connection or a Listener, not {type(x).__name__}")
         self._native.check()
@@ -35,19 +39,22 @@ class Selector:
                 raise
 
     def unregister(self, x: Member) -> None:
-        """Stop watching it, if it was watched."""
+        """Stop watching `x`. It does nothing if `x` is not watched."""
         self._native.check()
         with self._lock:
             self._native.remove(id(x))
             self._members.pop(id(x), None)
 
     def select(self, *, timeout: float | None = None) -> list[Member]:
-        """Wait until any member is ready, and return those that are. The list is empty after a timeout."""
+        """Wait until any member is ready, and return a list of those that are.
+
+        After `timeout` seconds it returns an empty list. Raises `ValueError` if the selector is closed.
+        """
         # Another thread may have unregistered one meanwhile.
         return [member for token in self._native.select(timeout) if (member := self._members.get(token))]
 
     def fileno(self) -> int:
-        """A descriptor that is readable for as long as `select` would return members or raise at once."""
+        """Return a descriptor that is readable for as long as `select` would return members or raise."""
         return self._native.fileno()
 
     @property
@@ -56,7 +63,7 @@ class Selector:
         return self._native.closed
 
     def close(self) -> None:
-        """Let go of the members, which stay open."""
+        """Stop watching every member. The members stay open, and a `select` that is waiting raises."""
         self._native.close()
         self._members.clear()
 

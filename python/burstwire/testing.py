@@ -11,10 +11,11 @@ __all__ = ["Network"]
 
 
 class Network:
-    """A network within this process, in real time. Endpoints join it with `transport=network.transport`.
+    """A simulated network within this process, which runs in real time.
 
-    `loss`, `duplicate` and `reorder` are probabilities for each datagram, drawn from `seed`.
-    `delay` is one way, in seconds.
+    Give `transport=network.transport` to `listen`, `connect` or `Endpoint` to use it. `loss`, `duplicate` and
+    `reorder` are probabilities for each datagram, drawn from `seed`. `delay` is one way, in seconds. A value
+    out of range raises `ConfigError`.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Network:
         reorder: float | None = None,
         delay: float | None = None,
     ) -> None:
-        """Change the conditions that are named, for the datagrams sent from now on."""
+        """Change the conditions that are given, as for `Network`, for the datagrams sent from now on."""
         for name, value in {"loss": loss, "duplicate": duplicate, "reorder": reorder, "delay": delay}.items():
             if not isinstance(value, int | float | None):
                 raise ConfigError(f"{name}={value!r} is not valid: use a number")
@@ -53,7 +54,11 @@ class Network:
 
     @contextmanager
     def partition(self, *addresses: str) -> Iterator[None]:
-        """Within the block, the endpoints at these addresses reach each other but nobody else."""
+        """Cut the network in two for the length of a `with` block.
+
+        The endpoints at `addresses`, such as `listener.address`, reach each other but nobody else. A cut that
+        lasts longer than `peer_timeout` ends the connections across it with `PeerLost`.
+        """
         ports = {address.parse(text).port for text in addresses}
         if not ports or 0 in ports:
             raise ConfigError(

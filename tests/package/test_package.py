@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -54,11 +55,59 @@ def test_every_module_with_public_names_is_listed():
 
 
 # `make test` does without torch.
-@pytest.mark.parametrize("name", [name for name in PUBLIC if name != "burstwire.torch"])
+each_module = pytest.mark.parametrize("name", [name for name in PUBLIC if name != "burstwire.torch"])
+
+
+@each_module
 def test_the_public_names(name):
     module = importlib.import_module(name)
     assert sorted(module.__all__) == sorted(PUBLIC[name].split())
-    assert [each for each in module.__all__ if not getattr(module, each).__doc__] == []
+
+
+def surface(name):
+    """A module, what it exports, and the public members that its classes have from this package."""
+    module = importlib.import_module(name)
+    yield name, module, None
+    for export in module.__all__:
+        yield export, (value := getattr(module, export)), None
+        for base in value.__mro__ if inspect.isclass(value) else ():
+            for member in vars(base) if base.__module__.startswith("burstwire") else ():
+                found = inspect.getattr_static(value, member)
+                if not member.startswith("_") and hasattr(found, "__get__"):
+                    yield f"{export}.{member}", getattr(value, member), value
+
+
+@each_module
+def test_everything_public_has_a_docstring(name):
+    missing = []
+    for path, value, owner in surface(name):
+        text = (value.__doc__ or "").strip()
+        # The class of a named tuple may describe its fields.
+        if text.startswith("Alias for field") and f"`{path.rpartition('.')[2]}`" in owner.__doc__:
+            continue
+        if len(text.split()) < 3 or not text.endswith("."):
+            missing.append(path)
+    assert missing == []
+
+
+@each_module
+def test_everything_public_has_a_true_signature(name):
+    # These have no constructor of their own.
+    made_elsewhere = BaseException, bw.Connection, bw.Transfer
+    for path, value, _ in surface(name):
+        if callable(value) and not (inspect.isclass(value) and issubclass(value, made_elsewhere)):
+            parameters = inspect.signature(value).parameters
+            # PyO3 shows a default that it cannot spell as an ellipsis.
+            assert ... not in [parameter.default for parameter in parameters.values()], path
+            assert not {"args", "kwargs"} & parameters.keys(), path
+
+
+def test_the_fast_methods_keep_their_help():
+    assert str(inspect.signature(bw.Connection.send)) == "(self, /, buf, *, timeout=None)"
+    assert str(inspect.signature(bw.Connection.recv)) == "(self, /, *, timeout=None)"
+    assert {"Connection.send", "Group.all_reduce", "SendRing.head"} < {
+        path for path, *_ in surface("burstwire")
+    }
 
 
 def loaded_by(statement):

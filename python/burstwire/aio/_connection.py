@@ -22,7 +22,14 @@ _CLOSE_RECHECK = 0.05
 
 
 class Connection:
-    """Reliable, ordered messages to and from one peer. The tasks of one event loop may share it."""
+    """Reliable, ordered messages to and from one peer. It comes from `aio.connect` or `Listener.accept`.
+
+    Each message arrives once, whole and in order. `async for message in connection` receives until the peer
+    ends its stream. Leaving an `async with` block closes the connection, or aborts it after an exception.
+
+    A `timeout` is in seconds: None waits for ever, and 0 never waits. The tasks of one event loop may share a
+    connection. Once it is closed, or in a forked child, sending and receiving raise `ValueError`.
+    """
 
     __slots__ = ("__weakref__", "_receives", "_sends", "_steps", "_sync")
 
@@ -31,21 +38,38 @@ class Connection:
         self._sends, self._receives = Direction(), Direction()
 
     async def send(self, buf: "Buffer | Tensor", *, timeout: float | None = None) -> None:
-        """Send one message. If this raises or is cancelled, nothing is delivered."""
+        """Send `buf` as one message.
+
+        `buf` is anything with the buffer protocol, or an array or tensor on the CPU. Only its bytes travel:
+        to keep a dtype and a shape, use `send_object`. The call waits while the peer has too much unread, and
+        `buf` may be reused once it returns.
+
+        Raises `Timeout` after `timeout` seconds, `BrokenPipe` if the peer has closed, `PeerLost` if it has
+        died, and `MessageTooLarge` above `max_message_size`. If it raises or is cancelled, nothing is
+        delivered.
+        """
         if timeout is not None:
             check_timeout(timeout)
         if not self._steps.try_send(buf):
             await self._sends.run(self._steps.sending(buf), timeout)
 
     async def send_parts(self, bufs: Iterable["Buffer | Tensor"], *, timeout: float | None = None) -> None:
-        """Send several buffers as one message."""
+        """Send the buffers of `bufs` as one message, without joining them first.
+
+        The peer receives their bytes end to end. It waits and raises as `send` does.
+        """
         if timeout is not None:
             check_timeout(timeout)
         if operation := self._steps.sending_parts(bufs):
             await self._sends.run(operation, timeout)
 
     async def send_many(self, bufs: Iterable["Buffer | Tensor"], *, timeout: float | None = None) -> None:
-        """Send each buffer as a message. Any exception's `sent`, a cancellation's too, says how many went."""
+        """Send each buffer of `bufs` as a message of its own, faster than a loop of `send` would.
+
+        `timeout` is for the whole call. It raises as `send` does, and the exception's `sent` attribute is the
+        number of messages that went. A `CancelledError` has it too. No other call's message comes between
+        those of a list or a tuple.
+        """
         # Adding to `sent` can run out of memory, so the messages that have just gone are in `count` first.
         steps, sent, count, turn = self._steps, 0, 0, None
         try:
@@ -72,52 +96,81 @@ class Connection:
                 turn.cancel()
 
     async def send_frames(self, bufs: Iterable["Buffer | Tensor"], *, timeout: float | None = None) -> None:
-        """Send several buffers as one message that keeps their bounds, for `recv_frames`."""
+        """Send the buffers of `bufs` as one message that keeps their bounds.
+
+        The peer gets them as a list from `recv_frames`. It waits and raises as `send` does.
+        """
         if timeout is not None:
             check_timeout(timeout)
         if operation := self._steps.sending_frames(bufs):
             await self._sends.run(operation, timeout)
 
     async def send_object(self, obj: object, *, timeout: float | None = None) -> None:
-        """Pickle an object and send it as one message. Its arrays and tensors are not copied first."""
+        """Pickle `obj` and send it as one message, which the peer takes with `recv_object`.
+
+        NumPy arrays and torch tensors within it travel beside the pickle, and are not copied into it. It
+        waits and raises as `send` does, and also raises whatever pickling does.
+        """
         if timeout is not None:
             check_timeout(timeout)
         if operation := self._steps.sending_object(obj):
             await self._sends.run(operation, timeout)
 
     def isend_frames(self, bufs: Iterable["Buffer | Tensor"]) -> _core.Transfer[None]:
-        """Start `send_frames`, and return its `Transfer`. The buffers belong to that until it is done."""
+        """Start `send_frames`, and return its `Transfer` at once.
+
+        Do not change the buffers until the transfer is done.
+        """
         self._sends.take_over()
         return self._sync.isend_frames(bufs)
 
     def isend_object(self, obj: object) -> _core.Transfer[None]:
-        """Start `send_object`, and return its `Transfer`. The arrays belong to that until it is done."""
+        """Pickle `obj`, start to send it as `send_object` does, and return the `Transfer` at once.
+
+        Do not change the object's arrays and tensors until the transfer is done.
+        """
         self._sends.take_over()
         return self._sync.isend_object(obj)
 
     def isend(self, buf: "Buffer | Tensor") -> _core.Transfer[None]:
-        """Start to send one message, and return its `Transfer`, which moves whether or not it is awaited."""
+        """Start `send`, and return its `Transfer` at once.
+
+        The message moves in the background, whether or not the transfer is awaited. Do not change `buf` until
+        the transfer is done.
+        """
         self._sends.take_over()
         return self._sync.isend(buf)
 
     def irecv(self) -> _core.Transfer[bytes]:
-        """Start to receive the next message, and return its `Transfer`."""
+        """Start `recv`, and return its `Transfer` at once. Its result is the message, as `bytes`."""
         self._receives.take_over()
         return self._sync.irecv()
 
     def irecv_into(self, buf: "Buffer | Tensor") -> _core.Transfer[int]:
-        """Start to receive the next message into a writable buffer, and return its `Transfer`."""
+        """Start `recv_into`, and return its `Transfer` at once.
+
+        The transfer's result is the length of the message. Do not use `buf` until the transfer is done.
+        """
         self._receives.take_over()
         return self._sync.irecv_into(buf)
 
     async def flush(self, *, timeout: float | None = None) -> None:
-        """Wait until the peer's library holds everything sent or started so far."""
+        """Wait until burstwire in the peer's process holds everything that was sent or started.
+
+        The peer's program may not have read it yet. Raises `Timeout`, `BrokenPipe` or `PeerLost`, whose
+        `unconfirmed` attribute is the number of bytes that the peer may lack.
+        """
         deadline = deadline_after(timeout)
         self._sends.take_over()
         await current().finish(self._steps.flushing(), deadline)
 
     async def recv(self, *, timeout: float | None = None) -> bytes:
-        """Receive the next message. If this raises or is cancelled, nothing is lost."""
+        """Wait for the next message, and return it as `bytes`.
+
+        Raises `Timeout` after `timeout` seconds. Neither that nor a cancellation loses a message. Once all
+        that arrived has been read, it raises `Closed` if the peer has ended its stream, and `PeerLost` if the
+        peer has died or aborted.
+        """
         if timeout is not None:
             check_timeout(timeout)
         if (message := self._steps.try_recv()) is None:
@@ -126,7 +179,12 @@ class Connection:
         return message
 
     async def recv_into(self, buf: "Buffer | Tensor", *, timeout: float | None = None) -> int:
-        """Receive the next message into the start of a writable buffer, and return its length."""
+        """Receive the next message into the start of `buf`, and return its length in bytes.
+
+        `buf` is a writable, C-contiguous buffer, array or CPU tensor. If the message does not fit, it stays
+        queued, and `BufferTooSmall` gives its length as `needed`. Otherwise it waits and raises as `recv`
+        does.
+        """
         if timeout is not None:
             check_timeout(timeout)
         if (size := self._steps.try_recv_into(buf)) is None:
@@ -134,12 +192,21 @@ class Connection:
         return size
 
     async def recv_frames(self, *, timeout: float | None = None) -> list[memoryview]:
-        """Receive what `send_frames` sent, as writable `memoryview`s that are aligned to 64 bytes."""
+        """Receive what `send_frames` sent, as a list of writable `memoryview`s that are aligned to 64 bytes.
+
+        A message of another kind raises `ValueError`, and stays queued. Otherwise it waits and raises as
+        `recv` does.
+        """
         frames: list[memoryview] = await self._recv_frames(False, timeout)
         return frames
 
     async def recv_object(self, *, timeout: float | None = None) -> Any:
-        """Receive what `send_object` sent, from a peer that has proved a secret or is this user on shm."""
+        """Receive what `send_object` sent, and return the unpickled object.
+
+        Unpickling can run any code. So this raises `AuthError` unless the peer has proved the `secret`, or is
+        the same user on shared memory. A message of another kind raises `ValueError`. In both cases the
+        message stays queued. Otherwise it waits and raises as `recv` does.
+        """
         return await self._recv_frames(True, timeout)
 
     async def _recv_frames(self, is_object: bool, timeout: float | None) -> Any:
@@ -150,7 +217,11 @@ class Connection:
         return await self._receives.run(self._steps.receiving_frames(is_object), timeout)
 
     async def recv_many(self, limit: int, *, timeout: float | None = None) -> list[bytes]:
-        """Wait for one message, and return it with those that are ready after it, up to `limit` in all."""
+        """Wait for one message, and return a list of it and the short ones that are ready behind it.
+
+        The list has from 1 to `limit` `bytes` objects. It waits and raises as `recv` does. If the connection
+        fails after some messages were collected, this call returns them and the next one raises.
+        """
         # The list has a place for the first message before that is taken.
         limit, messages = check_limit(limit), [b""]
         messages[0] = await self.recv(timeout=timeout)
@@ -158,7 +229,11 @@ class Connection:
         return messages
 
     async def next_size(self, *, timeout: float | None = None) -> int:
-        """Wait for the next message to begin, and return its length. The message stays queued."""
+        """Wait for the next message, and return its length in bytes. The message stays queued.
+
+        It raises as `recv` does. The sender can still withdraw a message longer than `window`, so trust the
+        length that the receive returns.
+        """
         if timeout is not None:
             check_timeout(timeout)
         if (size := self._steps.try_next_size()) is None:
@@ -177,25 +252,35 @@ class Connection:
             raise StopAsyncIteration from None
 
     def shutdown(self) -> None:
-        """End sending. The peer reads what was sent and then gets `Closed`; receiving goes on."""
+        """End sending, and go on receiving.
+
+        The peer reads what was sent or started, and then gets `Closed`. Later sends raise `BrokenPipe`.
+        """
         self._sync.shutdown()
 
     async def close(self, *, timeout: float | None = None) -> None:
-        """Close, waiting until the peer's library holds what was sent. If cancelled, delivery goes on."""
+        """Close the connection, and wait until the peer's process holds what was sent or started.
+
+        The peer reads that, and then gets `Closed`. If the delivery is not confirmed, this raises as `flush`
+        does, and the connection is closed all the same. If this is cancelled, the delivery goes on. Closing
+        again does nothing.
+        """
         deadline = deadline_after(timeout)
         if operation := self._steps.closing():
             await current().finish(operation, deadline, _CLOSE_RECHECK)
 
     def close_nowait(self) -> None:
-        """Close without waiting. What was sent or started is delivered in the background."""
+        """Close without waiting. What was sent or started is delivered in the background, and a loss is only
+        logged.
+        """
         self._sync.close_nowait()
 
     def at_eof(self) -> bool:
-        """Whether all has been read and no more can come. It is false while a receive is under way."""
+        """Return whether every message has been read and no more can come. It is False during a receive."""
         return self._sync.at_eof()
 
     def abort(self) -> None:
-        """Close at once, discarding what has not left yet. The peer gets `PeerLost`."""
+        """Close at once, and discard what has not left yet. The peer gets `PeerLost`."""
         self._sync.abort()
 
     async def __aenter__(self) -> Self:
@@ -210,7 +295,10 @@ class Connection:
             await self.close()
 
     def fileno(self) -> int:
-        """A descriptor that is readable for as long as `recv` would return or raise at once."""
+        """Return a descriptor that is readable for as long as `recv` would return or raise at once.
+
+        It is for `select`, `poll` and event loops. Do not read or close it.
+        """
         return self._sync.fileno()
 
     @property
@@ -220,17 +308,17 @@ class Connection:
 
     @property
     def transport(self) -> str:
-        """One of "shm", "udp", "tcp" and "verbs"."""
+        """What carries the messages: "shm" (shared memory), "udp", "tcp" or "verbs" (RDMA)."""
         return self._sync.transport
 
     @property
     def encrypted(self) -> bool:
-        """Whether its messages are encrypted, which on shared memory they never are."""
+        """Whether the messages are encrypted. On shared memory they never are."""
         return self._sync.encrypted
 
     @property
     def mtu(self) -> int | None:
-        """The size of the datagrams in use, or None on shared memory and TCP."""
+        """The size in bytes of the datagrams in use, or None on shared memory and TCP."""
         return self._sync.mtu
 
     @property
@@ -245,16 +333,21 @@ class Connection:
 
     @property
     def private_data(self) -> bytes:
-        """What the peer sent with its half of the handshake."""
+        """The `bytes` that the peer sent in the handshake: a client's `private_data`, or `on_request`'s
+        result.
+        """
         return self._sync.private_data
 
     @property
     def limits(self) -> Limits:
-        """Each parameter in force on this connection, as an attribute."""
+        """The parameters in force, as agreed with the peer: a `burstwire.params.Limits`."""
         return self._sync.limits
 
     def stats(self) -> dict[str, Any]:
-        """Counters by name, and under "passed_over" why each better transport was not taken."""
+        """Return a dict of counters by name, such as "messages_sent" and "bytes_received".
+
+        Its entry "passed_over" says why each better transport was not taken.
+        """
         return self._sync.stats()
 
     def __repr__(self) -> str:

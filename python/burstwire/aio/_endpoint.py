@@ -33,14 +33,22 @@ _SETTLE_RECHECK = 0.002
 
 
 class Listener:
-    """Comes from `aio.listen` or `Endpoint.listen`. `async for` gives its connections until it is closed."""
+    """Takes the connections of clients. It comes from `listen` or `Endpoint.listen`.
+
+    `async for connection in listener` accepts until the listener is closed. Leaving `async with` closes it,
+    and so does dropping it, so keep a reference.
+    """
 
     def __init__(self, sync: burstwire.Listener) -> None:
         self._sync = sync
 
     @property
     def address(self) -> str:
-        """What `connect` takes. On `0.0.0.0` it works only from this host; give others its name or IP."""
+        """The address to give to `connect`, with the real port.
+
+        A listener on `0.0.0.0` has an address that works only from the same host. Give other hosts its name
+        or IP.
+        """
         return self._sync.address
 
     @property
@@ -50,7 +58,11 @@ class Listener:
 
     @opening
     async def accept(self, *, timeout: float | None = None) -> Connection:
-        """Take the next connection. If this is cancelled, none is lost."""
+        """Wait for the next client, and return its `Connection`.
+
+        Raises `Timeout` after `timeout` seconds, and `ValueError` if the listener is closed. Await the call,
+        or use it in `async with`. If it is cancelled, no connection is lost.
+        """
         deadline = deadline_after(timeout)
         self._sync._runtime.core.check()
         # The connection is taken last, so that nothing can raise between that and the return.
@@ -60,7 +72,10 @@ class Listener:
         raise self._sync._timed_out()
 
     def fileno(self) -> int:
-        """A descriptor that is readable for as long as `accept` would return or raise at once."""
+        """Return a descriptor that is readable for as long as `accept` would return or raise at once.
+
+        It is for `select`, `poll` and event loops. Do not read or close it.
+        """
         return self._sync.fileno()
 
     def __aiter__(self) -> Self:
@@ -95,9 +110,16 @@ class Listener:
 
 
 class Endpoint:
-    """One port number, for any number of listeners and connections.
+    """One port, and the threads behind it, for any number of listeners and connections.
 
-    On an IP address it is open at once. On a host name it opens with `await` or `async with`.
+    Most programs need only `listen` and `connect`, which open endpoints by themselves. Make your own to
+    choose the local address, or to close everything at once. `address` is "host:port", where port 0 takes a
+    free one. An endpoint on loopback reaches only this host. The options are those of `connect`. With a host
+    name in `address`, the endpoint opens only with `await` or `async with`.
+
+    Raises `ConfigError` for a bad address or option, and `OSError` if the port cannot be bound. Leaving
+    `async with` closes the endpoint, or aborts its connections after an exception. One that is dropped closes
+    after its listeners and connections.
     """
 
     def __init__(
@@ -136,12 +158,12 @@ class Endpoint:
 
     @property
     def address(self) -> str:
-        """The bound address, with the real port."""
+        """The "host:port" that it is bound to, with the real port if 0 was asked for."""
         return self._sync.address
 
     @property
     def limits(self) -> Limits:
-        """Each parameter in force, as an attribute."""
+        """The parameters in force: a `burstwire.params.Limits`."""
         return self._sync.limits
 
     @property
@@ -151,25 +173,35 @@ class Endpoint:
 
     @opening
     async def listen(self, service: int = 0, *, on_request: OnRequest | None = None) -> Listener:
-        """Take connections for a service. `on_request` is a plain function, run on the library's thread."""
+        """Return a `Listener` for `service`, a number from 0 to 65535 that tells this port's listeners apart.
+
+        Await the call, or use it in `async with`. `on_request` is as for the function `listen`. The endpoint
+        keeps a listener that has one alive, since it is of use without `accept`. Raises `OSError` if the
+        service has a listener already.
+        """
         return Listener(self._sync.listen(service, on_request=_plain(on_request)))
 
     @opening
     async def connect(
         self, address: str, *, private_data: bytes = b"", timeout: float | None = None, wait: bool = False
     ) -> Connection:
-        """Connect to a listener. With no timeout it gives up when its retries run out.
+        """Connect from this endpoint to the listener at `address`, and return the `Connection`.
 
-        With `wait`, it keeps trying until `timeout` while nothing listens or the name does not resolve.
+        Await the call, or use it in `async with`. The arguments and the errors are those of the function
+        `connect`.
         """
         return await _dial(self._sync._runtime.hold, address, private_data, timeout, wait)
 
     def stats(self) -> dict[str, int]:
-        """Counters by name."""
+        """Return a dict of counters by name, such as "connections" and "handshakes"."""
         return self._sync.stats()
 
     async def close(self, *, timeout: float | None = None) -> None:
-        """Close every listener and connection, waiting until the peers' libraries hold what was sent."""
+        """Close every listener and connection, and free the port.
+
+        It waits up to `timeout` seconds until the peers' processes hold what was sent, and raises as
+        `Connection.close` does.
+        """
         deadline = deadline_after(timeout)
         if self._opened is None:
             self._closed_unopened = True
@@ -227,7 +259,20 @@ async def listen(
     encrypt: bool | None = None,
     **params: Any,
 ) -> Listener:
-    """Listen on an endpoint that closes by itself after the listener and its connections."""
+    """Listen on `address`, and return a `Listener` whose `accept` gives the connections.
+
+    Await the call, or use it in `async with`. `address` is "host:port". Port 0 takes a free one, and the host
+    "*" means every interface. `service`, from 0 to 65535, lets several listeners share a port: clients add it
+    to the address, as in "host:7000/2". The other options are those of `connect`.
+
+    `on_request(request)` is called with a `Request` for each client, on a thread of the library. It returns
+    bytes for the client's `private_data` or None, or raises `Rejected` to refuse the client. It must be a
+    plain function, not a coroutine.
+
+    Raises `OSError` if the address is in use. Raises `ConfigError` for a bad address or option, and for an
+    address beyond loopback with neither a `secret` nor `allow_anonymous=True`. The port is freed once the
+    listener and its connections are closed.
+    """
     params |= {
         "secret": secret,
         "allow_anonymous": allow_anonymous,
@@ -251,9 +296,21 @@ async def connect(
     encrypt: bool | None = None,
     **params: Any,
 ) -> Connection:
-    """Connect to a listener. Calls with equal options share one endpoint, which can reach any host.
+    """Connect to the listener at `address`, and return the `Connection`.
 
-    With `wait`, it keeps trying until `timeout` while nothing listens or the name does not resolve.
+    Await the call, or use it in `async with`. `address` is "host:port" or "host:port/service". Up to 512
+    bytes of `private_data` reach the listener with the request. With `wait=True` the call keeps trying while
+    nothing listens or the name does not resolve, so a client may start before its server.
+
+    `secret` is a `str` or `bytes` that both ends must hold, by default `BURSTWIRE_SECRET`. Listening beyond
+    loopback needs one, or `allow_anonymous=True`. `transport` is "shm", "verbs", "udp" or "tcp", and "auto"
+    takes the first of those that works. `encrypt=None` encrypts UDP and TCP if there is a secret, True
+    refuses to let anything leave the host in clear, and False declines. Any other keyword sets a parameter,
+    such as `window` or `peer_timeout`: `burstwire.params.Limits` lists them. Calls with equal options share
+    one local port.
+
+    Raises `Unreachable` if nothing listens or answers, `Rejected` if the listener refuses, `AuthError` if the
+    secrets differ, `Timeout` after `timeout` seconds, and `ConfigError` for a bad address or option.
     """
     options = Options.read(secret, allow_anonymous, transport, encrypt, params)
     return await _dial(lambda: pool.for_connect(options), address, private_data, timeout, wait)

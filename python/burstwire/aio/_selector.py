@@ -18,7 +18,11 @@ def _take_over(member: Member) -> None:
 
 
 class Selector:
-    """A member is ready for as long as its `recv` or `accept` would return or raise at once."""
+    """Waits in one task for any of many connections and listeners.
+
+    `register` each of them, and call `select` in a loop. A member is ready for as long as its `recv` or
+    `accept` would return or raise at once, so `unregister` a connection when it has ended.
+    """
 
     def __init__(self) -> None:
         self._native = _core.Selector()
@@ -26,7 +30,7 @@ class Selector:
         self._last_used_by: weakref.ref[Reactor] | None = None
 
     def register(self, x: Member) -> None:
-        """Watch a connection or a listener. Doing so twice is harmless."""
+        """Watch `x`, a `Connection` or a `Listener` of `burstwire.aio`. Doing so twice is harmless."""
         if not isinstance(x, Connection | Listener):
             kind = f"{type(x).__module__}.{type(x).__name__}"
             raise TypeError(f"this selector watches a Connection or a Listener of burstwire.aio, not {kind}")
@@ -39,12 +43,15 @@ class Selector:
             raise
 
     def unregister(self, x: Member) -> None:
-        """Stop watching it, if it was watched."""
+        """Stop watching `x`. It does nothing if `x` is not watched."""
         self._native.remove(id(x))
         self._members.pop(id(x), None)
 
     async def select(self, *, timeout: float | None = None) -> list[Member]:
-        """Wait until any member is ready, and return those that are. The list is empty after a timeout."""
+        """Wait until any member is ready, and return a list of those that are.
+
+        After `timeout` seconds it returns an empty list. Raises `ValueError` if the selector is closed.
+        """
         deadline, reactor = deadline_after(timeout), current()
         if self._last_used_by is None or self._last_used_by() is not reactor:
             for member in list(self._members.values()):
@@ -54,7 +61,7 @@ class Selector:
         return [self._members[token] for token in tokens or ()]
 
     def fileno(self) -> int:
-        """A descriptor that is readable for as long as `select` would return members or raise at once."""
+        """Return a descriptor that is readable for as long as `select` would return members or raise."""
         return self._native.fileno()
 
     @property
@@ -63,7 +70,7 @@ class Selector:
         return self._native.closed
 
     async def close(self) -> None:
-        """Let go of the members, which stay open."""
+        """Stop watching every member. The members stay open, and a `select` that is waiting raises."""
         self._native.close()
         self._members.clear()
 

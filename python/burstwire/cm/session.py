@@ -15,7 +15,10 @@ from burstwire.params import Limits
 
 
 class Request(NamedTuple):
-    """What `on_request` sees of a client."""
+    """What a listener's `on_request` sees of a client.
+
+    `peer` is the client's address, and `private_data` is the bytes that it gave to `connect`.
+    """
 
     peer: str
     private_data: bytes

@@ -150,6 +150,7 @@ class BurstwireBackend(Backend):
     """The `burstwire://` scheme. Dask finds it by its entry point."""
 
     def get_connector(self) -> BurstwireConnector:
+        """Return the object with which Dask connects to `burstwire://` addresses."""
         return BurstwireConnector()
 
     def get_listener(
@@ -159,17 +160,22 @@ class BurstwireBackend(Backend):
         deserialize: bool,
         **connection_args: Any,
     ) -> BurstwireListener:
+        """Return a listener for `loc`, a "host:port", that calls `handle_comm` with each new comm."""
         return BurstwireListener(loc, handle_comm, deserialize, **connection_args)
 
     def get_address_host(self, loc: str) -> str:
+        """Return the host of `loc`, a "host:port"."""
         return parse_host_port(loc)[0]
 
     def get_address_host_port(self, loc: str) -> tuple[str, int]:
+        """Return the host and the port of `loc`, a "host:port"."""
         return parse_host_port(loc)
 
     def resolve_address(self, loc: str) -> str:
+        """Return `loc`, a "host:port", with an IP address in place of a name."""
         host, port = parse_host_port(loc)
         return unparse_host_port(ensure_ip(host), port)
 
     def get_local_address_for(self, loc: str) -> str:
+        """Return the IP address of this host on its route to `loc`, a "host:port"."""
         return unparse_host_port(get_ip(ensure_ip(parse_host_port(loc)[0])), None)

@@ -23,10 +23,21 @@ _NO_OBJECT = -1
 
 
 class Group(_core.Group):
-    """Processes with the ranks 0 to `size` - 1, which all make the same collective calls in the same order.
+    """A set of processes, numbered from 0 to `size` - 1, that make collective calls together.
 
-    Rank 0 listens on `address`, and the others wait for it. What is left out comes from the variables of
-    torchrun, mpirun or srun. The options are those of `connect`. `timeout` is for joining alone.
+        with burstwire.Group("127.0.0.1:7000", rank=rank, size=4) as group:
+            group.all_reduce(gradients, op="avg")
+
+    Rank 0 listens on `address`, and the constructor returns once every rank has come. Under torchrun, mpirun
+    or srun, what is left out comes from the environment. The options are those of `connect`. Raises `Timeout`
+    if the group has not formed within `timeout` seconds, and `ConfigError` if a rank is given twice or the
+    sizes disagree.
+
+    Every rank must make the same collective calls in the same order. Their buffers are arrays, CPU tensors or
+    any other buffers, and one that is written must be contiguous. A collective returns None, or with
+    `async_op=True` a `Transfer` at once. It raises `PeerLost` if a rank has died, `ValueError` if the ranks'
+    calls do not match, and `Timeout` after its own `timeout` in seconds. Each of these breaks the group.
+    After a death, `shrink` makes a new one of the survivors.
     """
 
     _mesh: Mesh
@@ -72,7 +83,11 @@ class Group(_core.Group):
         return self._of(self._mesh, membership)
 
     def split(self, color: int | None, key: int = 0, *, timeout: float | None = None) -> Self | None:
-        """A new group of the ranks with the same `color`, in the order of their keys. None stays out."""
+        """Return a new group of the ranks that give the same integer `color`. Every rank must call it.
+
+        The new ranks are in the order of `key`, and then of the old ranks. A rank whose `color` is None gets
+        None. This group stays open. It raises as any collective does.
+        """
         try:
             own = array.array("q", [color is not None, operator.index(color or 0), operator.index(key)])
         except (TypeError, OverflowError):
@@ -86,7 +101,11 @@ class Group(_core.Group):
         return None if color is None else self._subgroup(f"split {self._splits} {own[1]}", ranks)
 
     def shrink(self, *, timeout: float | None = None) -> Self:
-        """Close this group, and return one of the survivors, in their old order. They all call it."""
+        """Close this group, and return a new one of the ranks that are still alive.
+
+        Every survivor must call it, usually after `PeerLost`. They keep their order, and are numbered from 0
+        again. Raises `Timeout` after `timeout` seconds, and this rank then has no group.
+        """
         return self._of(self._mesh, self._shrink(timeout))
 
     def _deadline(self, timeout: float | None) -> Deadline:
@@ -117,7 +136,11 @@ class Group(_core.Group):
             )
 
     def broadcast_object(self, obj: object, src: int = 0, *, timeout: float | None = None) -> Any:
-        """Return the object of rank `src` on every rank. That rank gets its own back, and not a copy."""
+        """Return the `obj` of rank `src` on every rank. The other ranks' `obj` is ignored.
+
+        Rank `src` gets its own object back, and the others an unpickled copy. Raises `AuthError` unless the
+        group has a `secret`, or is all one user's on shared memory.
+        """
         deadline, is_source = self._deadline(timeout), src == self.rank
         packed, error = self._pack(obj if is_source else None)
         length = array.array("q", [_NO_OBJECT if error else len(packed)])
@@ -128,7 +151,10 @@ class Group(_core.Group):
         return obj if is_source else _core.unpack_object(buffer)
 
     def all_gather_object(self, obj: object, *, timeout: float | None = None) -> list[Any]:
-        """Return every rank's object, in the order of the ranks. Each is a copy, this rank's too."""
+        """Return a list of every rank's `obj`, in the order of the ranks.
+
+        Each is an unpickled copy, this rank's too. It needs the same trust as `broadcast_object`.
+        """
         deadline, (packed, error) = self._deadline(timeout), self._pack(obj)
         lengths = array.array("q", [_NO_OBJECT if error else len(packed)]) * self.size
         self.all_gather(lengths, lengths[:1], timeout=deadline.left())
@@ -148,11 +174,15 @@ class Group(_core.Group):
             raise
 
     def stats(self) -> dict[str, int]:
-        """Counters by name: the group's own, and those of the endpoint that it shares with its subgroups."""
+        """Return a dict of counters by name: the group's own, and those of the endpoint that it uses."""
         return self._mesh.runtime.stats() | self._counters() | {"links": self._mesh.native.link_count()}
 
     def close(self, *, timeout: float | None = None) -> None:
-        """Finish the collectives and sends that were started, and leave. Calls that need this rank raise."""
+        """Wait for the collectives and sends that were started, and leave the group.
+
+        Other ranks' calls that need this one then raise `PeerLost`. Raises `Timeout` after `timeout` seconds.
+        Leaving a `with` block closes the group, or aborts it after an exception.
+        """
         deadline = Deadline(timeout)
         try:
             self._close(timeout)
@@ -162,7 +192,7 @@ class Group(_core.Group):
         self._mesh.close_if_unused(deadline.left())
 
     def abort(self) -> None:
-        """Leave at once. The other ranks get `PeerLost`."""
+        """Leave the group at once, without finishing what was started. The other ranks get `PeerLost`."""
         self._abort()
         with suppress(Error):
             self._mesh.close_if_unused(1.0)

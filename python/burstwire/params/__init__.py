@@ -16,14 +16,17 @@ _DEFAULTS: dict[str, Any] = {parameter.name: parameter.default for parameter in 
 
 
 class Setting(NamedTuple):
-    """One parameter's value, and how it came about."""
+    """One parameter's value and how it came about, from `Registry.describe`.
+
+    `name` is the parameter, `value` is in force, and `desired` was asked for. `source` is "default", the name
+    of an environment variable, "argument" or "set_param". `capped_by` says what keeps `value` from being
+    `desired`, and is None if they are equal.
+    """
 
     name: str
     value: int | float | str
     desired: int | float | str
-    #: "default", an environment variable's name, "argument" or "set_param".
     source: str
-    #: What keeps `value` from being `desired`, or None if they are equal.
     capped_by: str | None
 
 
@@ -36,11 +39,11 @@ _MAXIMA = {parameter.name: _Bound(parameter.maximum, "its maximum") for paramete
 
 
 class Registry:
-    """One endpoint's parameters.
+    """Works out an endpoint's parameters from keywords, the environment and the defaults.
 
-    Each comes from the strongest of: its keyword, `BURSTWIRE_<NAME>` in `environ` (by default `os.environ`),
-    an older name there, and its default. A request above a maximum is clamped, and one below a minimum is a
-    `ConfigError`. A call that raises changes nothing.
+    `Limits` lists the names. Each value comes from the first of: its keyword, `BURSTWIRE_<NAME>` in `environ`
+    (by default `os.environ`), an older name there, and its default. A request above a maximum is clamped. One
+    below a minimum, or an unknown name, raises `ConfigError`. A call that raises changes nothing.
     """
 
     __slots__ = ("_capped_by", "_limits", "_maxima", "_requests")
@@ -50,31 +53,38 @@ class Registry:
 
     @property
     def desired(self) -> Limits:
-        """What was asked for, before any clamping."""
+        """The `Limits` that were asked for, before any clamping."""
         return Limits(**(_DEFAULTS | {name: request.value for name, request in self._requests.items()}))
 
     @property
     def limits(self) -> Limits:
-        """What is in force."""
+        """The `Limits` that are in force."""
         return self._limits
 
     def get_param(self, name: str) -> Any:
-        """The value in force."""
+        """Return the value in force of the parameter `name`."""
         return getattr(self._limits, lookup(name).name)
 
     def chk_param(self, name: str, value: object) -> Any:
-        """Clamp a request to what is possible now, without storing it."""
+        """Return what `value` would be clamped to for the parameter `name`, without storing it."""
         request = Request(convert(lookup(name), value, name), "set_param")
         return _settle(self._requests | {name: request}, self._maxima)[0][name]
 
     def set_param(self, name: str, value: object) -> Any:
-        """Clamp a request, store it and return the value in force. A burst that misfits the ring raises."""
+        """Ask for `value` for the parameter `name`, and return the value now in force, which may be clamped.
+
+        Raises `ConfigError` for a value that is not valid, or that leaves `tx_burst` too large for `qp_size`.
+        """
         request = Request(convert(lookup(name), value, name), "set_param")
         self._adopt(self._requests | {name: request}, self._maxima)
         return self.get_param(name)
 
     def set_param_max(self, name: str, maximum: object, by: str = "set_param_max") -> Any:
-        """Lower a maximum to a device's limit, clamp the value again, and return the maximum now in force."""
+        """Lower the maximum of the parameter `name`, as a device does, and return the maximum now in force.
+
+        The value is clamped again, and `describe` then gives `by` as the cause. A maximum is never raised.
+        One below the parameter's minimum raises `ConfigError`.
+        """
         parameter = lookup(name)
         if parameter.unit == "text":
             raise ConfigError(f"{name} is a name, so it has no maximum")
@@ -89,7 +99,7 @@ class Registry:
         return self._maxima[name].value
 
     def describe(self, name: str) -> Setting:
-        """A parameter's value, where the request came from, and what capped it."""
+        """Return a `Setting`: the value of the parameter `name`, where it came from, and what capped it."""
         value = self.get_param(name)
         desired, source = self._requests.get(name, (_DEFAULTS[name], "default"))
         return Setting(name, value, desired, source, self._capped_by[name] if value != desired else None)

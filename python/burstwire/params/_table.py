@@ -115,7 +115,10 @@ PARAMETERS = {parameter.name: parameter for parameter in TABLE}
 
 
 class Limits(NamedTuple):
-    """A value for each parameter. Times are in seconds and sizes in bytes."""
+    """A value for each parameter, as in `connection.limits`. Times are in seconds and sizes in bytes.
+
+    To set one, give it as a keyword to `listen`, `connect` or `Endpoint`, or set `BURSTWIRE_<NAME>`.
+    """
 
     max_message_size: int
     window: int
@@ -154,3 +157,5 @@ class Limits(NamedTuple):
 
 # A pickle names the class by its module, so this must be the public one, which never moves.
 Limits.__module__ = "burstwire.params"
+for _parameter in TABLE:
+    getattr(Limits, _parameter.name).__doc__ = _parameter.help

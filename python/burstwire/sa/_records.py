@@ -63,7 +63,13 @@ _RATES = dict(enumerate(_GBPS, start=2))
 
 
 class PathRecord(NamedTuple):
-    """One path through the fabric. `mtu` is in bytes; `rate` and `packet_lifetime` are the fabric's codes."""
+    """One path through an InfiniBand fabric, from `Resolver.path`.
+
+    `dgid` and `dlid` name the destination port, and `sgid` and `slid` the source. `mtu` is in bytes. `rate`
+    and `packet_lifetime` are the fabric's codes, which `rate_gbps` and `packet_lifetime_ms` decode.
+    `service_level`, `pkey`, `hop_limit`, `traffic_class` and `flow_label` are for the headers of packets on
+    the path. `reversible` says whether it also works the other way.
+    """
 
     dgid: IPv6Address
     sgid: IPv6Address
@@ -81,11 +87,12 @@ class PathRecord(NamedTuple):
 
     @property
     def rate_gbps(self) -> float | None:
-        """None for a code that is newer than this library."""
+        """The path's rate in gigabits a second, or None for a code that is newer than this library."""
         return _RATES.get(self.rate)
 
     @property
     def packet_lifetime_ms(self) -> int:
+        """The longest that a packet takes on the path, in whole milliseconds."""
         return backoff.packet_lifetime_ms(self.packet_lifetime)
 
 

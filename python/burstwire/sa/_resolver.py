@@ -40,10 +40,12 @@ class _Query:
 
 
 class Resolver:
-    """Asks for paths from one port: by default the first active one. Threads may share it.
+    """Asks an InfiniBand fabric's subnet administrator for paths. Threads may share it.
 
-    A query is sent up to `1 + retries` times, and each time waits as `Backoff(start_ms, cap_ms)` says.
-    A record is kept for `max_age` seconds. With `pkey`, only paths in that partition are asked for.
+    It asks from the given `device` and `port`, by default the first active one. A query is sent up to `1 +
+    retries` times, and each time waits as `Backoff(start_ms, cap_ms, jitter=jitter)` says. A record is kept
+    for `max_age` seconds. With `pkey`, only paths in that partition are asked for. Raises `Unreachable` if
+    the port cannot be opened.
     """
 
     def __init__(
@@ -121,7 +123,7 @@ class Resolver:
                     raise Timeout(f"{self._silence(query)} within {timeout:g} s")
 
     def forget(self, destination: Address | str | None = None) -> None:
-        """Drop one cached path, under both of its names, or all of them."""
+        """Drop the cached path to `destination`, a LID or a GID, or with None every cached path."""
         name = None if destination is None else _records.parse_destination(destination)
         self._check_open()
         with self._changed:
@@ -132,7 +134,7 @@ class Resolver:
             }
 
     def close(self) -> None:
-        """Calls under way in other threads raise."""
+        """Give the port back. Calls that are under way in other threads raise `ValueError`."""
         if os.getpid() != self._process:
             return  # the locks may have been held at the fork
         with self._changed:

@@ -63,7 +63,14 @@ impl FromPyObject<'_, '_> for Details {
     }
 }
 
-/// Reliable, ordered messages to and from one peer. Threads may share it.
+/// Reliable, ordered messages to and from one peer. It comes from `connect` or `Listener.accept`.
+///
+/// Each message arrives once, whole and in order. `for message in connection` receives until the peer ends
+/// its stream. Leaving a `with` block closes the connection, or aborts it after an exception.
+///
+/// A `timeout` is in seconds: None waits for ever, and 0 never waits. Threads may share a connection, and
+/// calls in one direction take effect in the order in which they began. Once it is closed, or in a forked
+/// child, sending and receiving raise `ValueError`.
 #[pyclass(frozen, weakref, module = "burstwire")]
 pub struct Connection {
     pub core: Local<Arc<core::Connection>>,
@@ -273,20 +280,32 @@ impl Drop for Connection {
 
 #[pymethods]
 impl Connection {
-    /// Send one message: a buffer, or an array or tensor on the CPU. If this raises, nothing is delivered.
+    /// Send `buf` as one message.
+    ///
+    /// `buf` is anything with the buffer protocol, or an array or tensor on the CPU. Only its bytes travel:
+    /// to keep a dtype and a shape, use `send_object`. The call waits while the peer has too much unread, and
+    /// `buf` may be reused once it returns.
+    ///
+    /// Raises `Timeout` after `timeout` seconds, `BrokenPipe` if the peer has closed, `PeerLost` if it has
+    /// died, and `MessageTooLarge` above `max_message_size`. If it raises, nothing is delivered.
     #[pyo3(signature = (buf, *, timeout = None))]
     fn send(&self, buf: &Bound<'_, PyAny>, timeout: Option<Seconds>) -> PyResult<()> {
         let deadline = &mut deadline(timeout);
         self.send_one(buf.py(), Message::new(buf)?, deadline)
     }
 
-    /// Send several buffers as one message.
+    /// Send the buffers of `bufs` as one message, without joining them first.
+    ///
+    /// The peer receives their bytes end to end. It waits and raises as `send` does.
     #[pyo3(signature = (bufs, *, timeout = None))]
     fn send_parts(&self, bufs: &Bound<'_, PyAny>, timeout: Option<Seconds>) -> PyResult<()> {
         parts::send(self, bufs, &mut deadline(timeout))
     }
 
-    /// Send each buffer as a message. Any exception's `sent` says how many went.
+    /// Send each buffer of `bufs` as a message of its own, faster than a loop of `send` would.
+    ///
+    /// `timeout` is for the whole call. It raises as `send` does, and the exception's `sent` attribute is the
+    /// number of messages that went. No other call's message comes between those of a list or a tuple.
     #[pyo3(signature = (bufs, *, timeout = None))]
     fn send_many(&self, bufs: &Bound<'_, PyAny>, timeout: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
         let (py, mut sent) = (bufs.py(), 0);
@@ -299,19 +318,26 @@ impl Connection {
         )
     }
 
-    /// Send several buffers as one message that keeps their bounds, for `recv_frames`.
+    /// Send the buffers of `bufs` as one message that keeps their bounds.
+    ///
+    /// The peer gets them as a list from `recv_frames`. It waits and raises as `send` does.
     #[pyo3(signature = (bufs, *, timeout = None))]
     fn send_frames(&self, bufs: &Bound<'_, PyAny>, timeout: Option<Seconds>) -> PyResult<()> {
         self.send_packed(bufs.py(), Packed::frames(bufs)?, &mut deadline(timeout))
     }
 
-    /// Pickle an object and send it as one message, for `recv_object`. Its arrays and tensors are not copied first.
+    /// Pickle `obj` and send it as one message, which the peer takes with `recv_object`.
+    ///
+    /// NumPy arrays and torch tensors within it travel beside the pickle, and are not copied into it. It
+    /// waits and raises as `send` does, and also raises whatever pickling does.
     #[pyo3(signature = (obj, *, timeout = None))]
     fn send_object(&self, obj: &Bound<'_, PyAny>, timeout: Option<Seconds>) -> PyResult<()> {
         self.send_packed(obj.py(), pickling::dump(obj)?, &mut deadline(timeout))
     }
 
-    /// Start `send_frames`, and return its `Transfer` at once. The buffers belong to that until it is done.
+    /// Start `send_frames`, and return its `Transfer` at once.
+    ///
+    /// Do not change the buffers until the transfer is done.
     fn isend_frames<'py>(
         this: &Bound<'py, Self>,
         bufs: &Bound<'py, PyAny>,
@@ -319,12 +345,17 @@ impl Connection {
         Self::isend_packed(this, Packed::frames(bufs)?)
     }
 
-    /// Start `send_object`, and return its `Transfer`. The object's arrays belong to that until it is done.
+    /// Pickle `obj`, start to send it as `send_object` does, and return the `Transfer` at once.
+    ///
+    /// Do not change the object's arrays and tensors until the transfer is done.
     fn isend_object<'py>(this: &Bound<'py, Self>, obj: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Transfer>> {
         Self::isend_packed(this, pickling::dump(obj)?)
     }
 
-    /// Start to send one message, and return its `Transfer` at once. The buffer belongs to that until it is done.
+    /// Start `send`, and return its `Transfer` at once.
+    ///
+    /// The message moves in the background, whether or not anything waits for it. Do not change `buf` until
+    /// the transfer is done.
     fn isend<'py>(this: &Bound<'py, Self>, buf: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Transfer>> {
         let (py, message, transfer) = (this.py(), Message::new(buf)?, Transfer::new(this)?);
         if this.get().core(py)?.try_send(&[message.bytes()]) {
@@ -334,7 +365,7 @@ impl Connection {
         Transfer::started(transfer, |core| core.send(Driver::Progress, buffer))
     }
 
-    /// Start to receive the next message, and return its `Transfer` at once.
+    /// Start `recv`, and return its `Transfer` at once. The transfer's result is the message, as `bytes`.
     fn irecv<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, Transfer>> {
         let (py, transfer) = (this.py(), Transfer::new(this)?);
         match Self::try_receive(py, this.get().core(py)?, false) {
@@ -343,7 +374,9 @@ impl Connection {
         }
     }
 
-    /// Start to receive the next message into a writable buffer, and return its `Transfer` at once.
+    /// Start `recv_into`, and return its `Transfer` at once.
+    ///
+    /// The transfer's result is the length of the message. Do not use `buf` until the transfer is done.
     fn irecv_into<'py>(this: &Bound<'py, Self>, buf: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Transfer>> {
         let (py, mut view, transfer) = (this.py(), View::writable(buf)?, Transfer::new(this)?);
         let mut target = Given::new(py, &mut view);
@@ -355,19 +388,30 @@ impl Connection {
         Transfer::started(transfer, |core| core.receive_into(Driver::Progress, buffer))
     }
 
-    /// Wait until the peer's library holds everything sent or started so far.
+    /// Wait until burstwire in the peer's process holds everything that was sent or started.
+    ///
+    /// The peer's program may not have read it yet. Raises `Timeout`, `BrokenPipe` or `PeerLost`, whose
+    /// `unconfirmed` attribute is the number of bytes that the peer may lack.
     #[pyo3(signature = (*, timeout = None))]
     fn flush(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
         self.call(py, &mut deadline(timeout), |core, _| Ok(core.flush())).map(drop)
     }
 
-    /// Receive the next message. If this raises, nothing is lost.
+    /// Wait for the next message, and return it as `bytes`.
+    ///
+    /// Raises `Timeout` after `timeout` seconds, and then no message is lost. Once all that arrived has been
+    /// read, it raises `Closed` if the peer has ended its stream, and `PeerLost` if the peer has died or
+    /// aborted.
     #[pyo3(signature = (*, timeout = None))]
     fn recv<'py>(&self, py: Python<'py>, timeout: Option<Seconds>) -> PyResult<Bound<'py, PyAny>> {
         self.receive(py, deadline(timeout))
     }
 
-    /// Receive the next message into the start of a writable buffer, and return its length.
+    /// Receive the next message into the start of `buf`, and return its length in bytes.
+    ///
+    /// `buf` is a writable, C-contiguous buffer, array or CPU tensor. If the message does not fit, it stays
+    /// queued, and `BufferTooSmall` gives its length as `needed`. Otherwise it waits and raises as `recv`
+    /// does.
     #[pyo3(signature = (buf, *, timeout = None))]
     fn recv_into<'py>(
         &self,
@@ -386,18 +430,28 @@ impl Connection {
     }
 
     /// Receive what `send_frames` sent, as a list of writable `memoryview`s that are aligned to 64 bytes.
+    ///
+    /// A message of another kind raises `ValueError`, and stays queued. Otherwise it waits and raises as
+    /// `recv` does.
     #[pyo3(signature = (*, timeout = None))]
     fn recv_frames<'py>(&self, py: Python<'py>, timeout: Option<Seconds>) -> PyResult<Bound<'py, PyAny>> {
         self.receive_frames(py, Content::Frames, deadline(timeout))
     }
 
-    /// Receive what `send_object` sent. The peer must have proved a secret, or be the same user on shared memory.
+    /// Receive what `send_object` sent, and return the unpickled object.
+    ///
+    /// Unpickling can run any code. So this raises `AuthError` unless the peer has proved the `secret`, or is
+    /// the same user on shared memory. A message of another kind raises `ValueError`. In both cases the
+    /// message stays queued. Otherwise it waits and raises as `recv` does.
     #[pyo3(signature = (*, timeout = None))]
     fn recv_object<'py>(&self, py: Python<'py>, timeout: Option<Seconds>) -> PyResult<Bound<'py, PyAny>> {
         self.receive_frames(py, Content::Object, deadline(timeout))
     }
 
-    /// Wait for one message, and return it with those that are ready after it, up to `limit` in all.
+    /// Wait for one message, and return a list of it and the short ones that are ready behind it.
+    ///
+    /// The list has from 1 to `limit` `bytes` objects. It waits and raises as `recv` does. If the connection
+    /// fails after some messages were collected, this call returns them and the next one raises.
     #[pyo3(signature = (limit, *, timeout = None))]
     fn recv_many<'py>(
         &self,
@@ -413,7 +467,10 @@ impl Connection {
         Ok(messages)
     }
 
-    /// Wait for the next message to begin, and return its length. The message stays queued.
+    /// Wait for the next message, and return its length in bytes. The message stays queued.
+    ///
+    /// It raises as `recv` does. The sender can still withdraw a message longer than `window`, so trust the
+    /// length that the receive returns.
     #[pyo3(signature = (*, timeout = None))]
     fn next_size<'py>(&self, py: Python<'py>, timeout: Option<Seconds>) -> PyResult<Bound<'py, PyAny>> {
         match self.core(py)?.try_next_size() {
@@ -434,14 +491,18 @@ impl Connection {
         }
     }
 
-    /// End sending. The peer reads what was sent and then gets `Closed`; receiving goes on.
+    /// End sending, and go on receiving.
+    ///
+    /// The peer reads what was sent or started, and then gets `Closed`. Later sends raise `BrokenPipe`.
     fn shutdown(&self, py: Python<'_>) -> PyResult<()> {
         let core = self.core(py)?;
         py.detach(|| core.shutdown()).map_err(|error| self.error(py, &error))
     }
 
-    /// Close, waiting until the peer's library holds what was sent or started. An exception's `unconfirmed` says how
-    /// many bytes it may lack.
+    /// Close the connection, and wait until the peer's process holds what was sent or started.
+    ///
+    /// The peer reads that, and then gets `Closed`. If the delivery is not confirmed, this raises as `flush`
+    /// does, and the connection is closed all the same. Closing again does nothing.
     #[pyo3(signature = (*, timeout = None))]
     fn close(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
         let closing = self.core.get().ok().and_then(|core| py.detach(|| core.close()));
@@ -449,7 +510,8 @@ impl Connection {
         self.finish(py, &closing, &mut deadline(timeout), CLOSE_RECHECK, None).map(drop)
     }
 
-    /// Close without waiting. What was sent or started is delivered in the background.
+    /// Close without waiting. What was sent or started is delivered in the background, and a loss is only
+    /// logged.
     fn close_nowait(&self, py: Python<'_>) {
         if let Ok(core) = self.core.get() {
             py.detach(|| drop(core.close()));
@@ -465,12 +527,12 @@ impl Connection {
         }
     }
 
-    /// Whether all has been read and no more can come. It is false while a receive is under way.
+    /// Return whether every message has been read and no more can come. It is False during a receive.
     fn at_eof(&self) -> bool {
         self.core.get().map_or(true, |core| core.has_ended())
     }
 
-    /// Close at once, discarding what has not left yet. The peer gets `PeerLost`.
+    /// Close at once, and discard what has not left yet. The peer gets `PeerLost`.
     fn abort(&self, py: Python<'_>) {
         // The exit is delivering, and a thread that it has ended must not undo that on its way out.
         if let Some(core) = self.core.get().ok().filter(|_| !is_exiting()) {
@@ -497,7 +559,9 @@ impl Connection {
         self.close(kind.py(), None)
     }
 
-    /// A descriptor that is readable for as long as `recv` would return or raise at once.
+    /// Return a descriptor that is readable for as long as `recv` would return or raise at once.
+    ///
+    /// It is for `select`, `poll` and event loops. Do not read or close it.
     fn fileno<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let core = self.core(py)?;
         if core.is_closed() {
@@ -512,7 +576,7 @@ impl Connection {
         self.core.get().map_or(true, |core| core.is_closed())
     }
 
-    /// One of "shm", "udp", "tcp" and "verbs".
+    /// What carries the messages: "shm" (shared memory), "udp", "tcp" or "verbs" (RDMA).
     #[getter]
     fn transport(&self) -> &Py<PyString> {
         &self.details.transport
@@ -524,13 +588,13 @@ impl Connection {
         self.details.has_proved_secret || self.core.get().is_ok_and(|core| core.is_with_same_user())
     }
 
-    /// Whether its messages are encrypted, which on shared memory they never are.
+    /// Whether the messages are encrypted. On shared memory they never are.
     #[getter]
     fn encrypted(&self) -> bool {
         self.details.encrypted
     }
 
-    /// The size of the datagrams in use, or None on shared memory and TCP.
+    /// The size in bytes of the datagrams in use, or None on shared memory and TCP.
     #[getter]
     fn mtu<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         self.core(py)?.mtu().map(|mtu| int(py, mtu as u64)).transpose()
@@ -548,19 +612,21 @@ impl Connection {
         &self.details.local_address
     }
 
-    /// What the peer sent with its half of the handshake.
+    /// The `bytes` that the peer sent in the handshake: a client's `private_data`, or `on_request`'s result.
     #[getter]
     fn private_data(&self) -> &Py<PyBytes> {
         &self.details.private_data
     }
 
-    /// Each parameter in force on this connection, as an attribute.
+    /// The parameters in force, as agreed with the peer: a `burstwire.params.Limits`.
     #[getter]
     fn limits(&self) -> &Py<PyAny> {
         &self.details.limits
     }
 
-    /// Counters by name, and under "passed_over" why each better transport was not taken.
+    /// Return a dict of counters by name, such as "messages_sent" and "bytes_received".
+    ///
+    /// Its entry "passed_over" says why each better transport was not taken.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let dict = py.get_type::<PyDict>();
         let stats = dict.call0()?.cast_into::<PyDict>()?;

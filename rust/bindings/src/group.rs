@@ -266,13 +266,16 @@ impl Group {
         })
     }
 
-    /// Wait until every rank has called it.
+    /// Wait until every rank has called `barrier`. `Group` describes `async_op`, `timeout` and the errors.
     #[pyo3(signature = (*, async_op = false, timeout = None))]
     fn barrier<'py>(&self, py: Python<'py>, async_op: bool, timeout: Timeout) -> Returned<'py> {
         self.collective(py, Kind::Barrier, Request::default(), async_op, timeout)
     }
 
-    /// Copy the `buf` of rank `src` into that of every other rank.
+    /// Copy the `buf` of rank `src` into the `buf` of every other rank.
+    ///
+    /// All the buffers have the same length and dtype. `Group` describes `async_op`, `timeout` and the
+    /// errors.
     #[pyo3(signature = (buf, src = Tried(Ok(0)), *, async_op = false, timeout = None))]
     #[pyo3(text_signature = "($self, buf, src=0, *, async_op=False, timeout=None)")]
     fn broadcast<'py>(
@@ -286,7 +289,9 @@ impl Group {
         self.collective(buf.py(), Kind::Broadcast, request, async_op, timeout)
     }
 
-    /// Combine the ranks' buffers item by item, into that of rank `dst`. The others stay as they are.
+    /// Combine the ranks' buffers item by item, into the `buf` of rank `dst`.
+    ///
+    /// The other ranks' buffers stay as they are. `op` is as for `all_reduce`.
     #[pyo3(signature = (buf, dst = Tried(Ok(0)), op = None, *, async_op = false, timeout = None))]
     #[pyo3(text_signature = "($self, buf, dst=0, op='sum', *, async_op=False, timeout=None)")]
     fn reduce<'py>(
@@ -301,7 +306,11 @@ impl Group {
         self.collective(buf.py(), Kind::Reduce, request, async_op, timeout)
     }
 
-    /// Combine the ranks' buffers item by item, in place. Every rank gets the same bits.
+    /// Combine the ranks' buffers item by item, and write the result into every rank's `buf`.
+    ///
+    /// `op` is "sum", "avg", "prod", "min", "max", "band", "bor" or "bxor". One that makes no sense for the
+    /// dtype, such as "avg" for integers, raises `ValueError`. Every rank gets the same bits. `Group`
+    /// describes `async_op`, `timeout` and the other errors.
     #[pyo3(signature = (buf, op = None, *, async_op = false, timeout = None))]
     #[pyo3(text_signature = "($self, buf, op='sum', *, async_op=False, timeout=None)")]
     fn all_reduce<'py>(
@@ -320,7 +329,9 @@ impl Group {
         )
     }
 
-    /// Fill `out` with every rank's `buf`, in the order of the ranks.
+    /// Fill every rank's `out` with the `buf` of each rank, in the order of the ranks.
+    ///
+    /// `out` is `size` times as long as `buf`, which may be this rank's own part of it.
     #[pyo3(signature = (out, buf, *, async_op = false, timeout = None))]
     fn all_gather<'py>(
         &self,
@@ -333,7 +344,9 @@ impl Group {
         self.collective(buf.py(), Kind::AllGather, request, async_op, timeout)
     }
 
-    /// Fill the `out` of rank `dst` with every rank's `buf`. The other ranks may pass None for it.
+    /// Fill the `out` of rank `dst` with the `buf` of each rank, in the order of the ranks.
+    ///
+    /// `out` is `size` times as long as `buf`. The other ranks may pass None for it.
     #[pyo3(signature = (out, buf, dst = Tried(Ok(0)), *, async_op = false, timeout = None))]
     #[pyo3(text_signature = "($self, out, buf, dst=0, *, async_op=False, timeout=None)")]
     fn gather<'py>(
@@ -348,7 +361,9 @@ impl Group {
         self.collective(buf.py(), Kind::Gather, request, async_op, timeout)
     }
 
-    /// Fill each rank's `out` with its part of the `buf` of rank `src`. The other ranks may pass None for that.
+    /// Cut the `buf` of rank `src` into `size` equal parts, and copy part `i` into the `out` of rank `i`.
+    ///
+    /// The other ranks may pass None for `buf`.
     #[pyo3(signature = (out, buf, src = Tried(Ok(0)), *, async_op = false, timeout = None))]
     #[pyo3(text_signature = "($self, out, buf, src=0, *, async_op=False, timeout=None)")]
     fn scatter<'py>(
@@ -363,7 +378,9 @@ impl Group {
         self.collective(out.py(), Kind::Scatter, request, async_op, timeout)
     }
 
-    /// Combine the ranks' `buf` item by item, and fill each rank's `out` with its part of the result.
+    /// Combine the ranks' `buf` item by item, and copy part `i` of the result into the `out` of rank `i`.
+    ///
+    /// `buf` is `size` times as long as `out`. `op` is as for `all_reduce`.
     #[pyo3(signature = (out, buf, op = None, *, async_op = false, timeout = None))]
     #[pyo3(text_signature = "($self, out, buf, op='sum', *, async_op=False, timeout=None)")]
     fn reduce_scatter<'py>(
@@ -378,7 +395,10 @@ impl Group {
         self.collective(buf.py(), Kind::ReduceScatter, request, async_op, timeout)
     }
 
-    /// Send each rank its part of `buf`, and fill `out` with a part from each. The splits count rows, and are equal by default.
+    /// Send part `i` of `buf` to rank `i`, and fill part `i` of `out` with what rank `i` sends.
+    ///
+    /// The parts are equal by default. Otherwise `in_splits` lists the number of rows in each part of `buf`,
+    /// and `out_splits` does so for `out`. The two buffers may not overlap.
     #[pyo3(signature = (out, buf, out_splits = None, in_splits = None, *, async_op = false, timeout = None))]
     fn all_to_all<'py>(
         &self,
@@ -394,7 +414,11 @@ impl Group {
         self.collective(buf.py(), Kind::AllToAll, request, async_op, timeout)
     }
 
-    /// Send one message to rank `dst`. One of over 63 KiB waits for its receive. If it times out, nothing is delivered.
+    /// Send the bytes of `buf` to rank `dst`, which takes them with `recv_into` and the same `tag`.
+    ///
+    /// A message of over 63 KiB waits for its receive, so use `isend` if both ranks send first. Raises
+    /// `PeerLost` if `dst` has died or left. Raises `Timeout` after `timeout` seconds, and then nothing is
+    /// delivered.
     #[pyo3(signature = (buf, dst, tag = 0, *, timeout = None))]
     fn send<'py>(
         &self,
@@ -409,7 +433,7 @@ impl Group {
         })
     }
 
-    /// Start `send`, and return its `Transfer` at once.
+    /// Start `send`, and return its `Transfer` at once. Do not change `buf` until the transfer is done.
     #[pyo3(signature = (buf, dst, tag = 0))]
     fn isend<'py>(&self, buf: &Bound<'py, PyAny>, dst: i64, tag: i64) -> Returned<'py> {
         self.tagged(Message::new(buf)?.into_view()?, buf.py(), None, |group, span, kept| {
@@ -417,7 +441,11 @@ impl Group {
         })
     }
 
-    /// Receive the next message with this tag, from rank `src` or from any. Returns its length and its sender.
+    /// Receive the oldest message with this `tag` into the start of `buf`, and return `(length, sender)`.
+    ///
+    /// It takes one from rank `src`, or from any rank if that is None. The length is in bytes. Raises
+    /// `BufferTooSmall` if the message does not fit, `PeerLost` if `src` has died or left, and `Timeout`
+    /// after `timeout` seconds.
     #[pyo3(signature = (buf, src = None, tag = 0, *, timeout = None))]
     fn recv_into<'py>(
         &self,
@@ -431,7 +459,7 @@ impl Group {
         })
     }
 
-    /// Start `recv_into`, and return its `Transfer` at once.
+    /// Start `recv_into`, and return its `Transfer` at once. Do not use `buf` until the transfer is done.
     #[pyo3(signature = (buf, src = None, tag = 0))]
     fn irecv_into<'py>(&self, buf: &Bound<'py, PyAny>, src: Option<i64>, tag: i64) -> Returned<'py> {
         self.tagged(View::writable(buf)?, buf.py(), None, |group, span, kept| {

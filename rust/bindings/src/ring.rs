@@ -18,7 +18,15 @@ use crate::errors::{config_error, own, to_exception};
 
 const SUBJECT: &str = "send ring";
 
-/// A lock-protected send ring of `size` slots that signals every `burst`th, over a device that you script.
+/// The send ring of the datagram transports, over a device that you script. It is for study and tests.
+///
+/// The ring has `size` slots and holds `size - 1` requests. Only each `burst`th slot is signalled, which
+/// means that the device reports its completion, and that frees the slots before it too. Data of up to
+/// `max_inline` bytes is marked as inline.
+///
+/// With `auto_complete` the device finishes each request at once, and otherwise when you call `complete`.
+/// With `record` it keeps a log for `take_log`. Raises `ConfigError` if `burst` does not fit `size`. Threads
+/// may share a ring.
 #[pyclass(frozen, module = "burstwire")]
 pub struct SendRing {
     ring: Local<core::SendRing<Scripted>>,
@@ -79,7 +87,10 @@ impl SendRing {
         })
     }
 
-    /// Post a request and return its slot. A full ring polls, and then waits.
+    /// Post a request with the bytes of `data`, and return the number of its slot.
+    ///
+    /// `signal` asks for a completion even within a burst. If the ring is full, this polls and then waits for
+    /// room. Raises `Timeout` after `timeout` seconds, and `OSError` if the device refuses the request.
     #[pyo3(signature = (data = None, *, signal = false, timeout = None))]
     fn post(
         &self,
@@ -101,19 +112,23 @@ impl SendRing {
         })
     }
 
-    /// Take the completions that are ready, and return how many there were.
+    /// Take the completions that are ready, free their slots, and return how many completions there were.
     fn poll(&self, py: Python<'_>) -> PyResult<usize> {
         Ok(self.ring(py)?.poll())
     }
 
-    /// Force a signal if the last post had none, and wait until the ring is empty.
+    /// Wait until the ring is empty, or raise `Timeout` after `timeout` seconds.
+    ///
+    /// If the last request was not signalled, this first posts an empty one that is.
     #[pyo3(signature = (*, timeout = None))]
     fn flush(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
         let ring = self.ring(py)?;
         self.retry(py, timeout, || ring.flush(Vec::new).map(|empty| empty.then_some(())).transpose())
     }
 
-    /// Have the device finish its `count` oldest requests, and return how many it had.
+    /// Make the device finish up to `count` of its oldest requests, and return how many it finished.
+    ///
+    /// With `error`, they fail. It is for a ring without `auto_complete`.
     #[pyo3(signature = (count, *, error = false))]
     fn complete(&self, py: Python<'_>, count: usize, error: bool) -> PyResult<usize> {
         let finished = self.ring(py)?.with_queue(|device| device.complete(count, error));
@@ -121,37 +136,44 @@ impl SendRing {
         Ok(finished)
     }
 
-    /// Have the device refuse the next `count` posts.
+    /// Make the device refuse the next `count` posts, which then raise `OSError`.
     fn fail_posts(&self, py: Python<'_>, count: u64) -> PyResult<()> {
         self.ring(py).map(|ring| ring.with_queue(|device| device.failing_posts = count))
     }
 
-    /// With `record`, return and forget what the device was given: `(slot, signalled, inline, data)`.
+    /// Return what the device was given since the last call, as a list of `(slot, signalled, inline, data)`.
+    ///
+    /// The list is empty unless the ring was made with `record`.
     #[expect(clippy::type_complexity, reason = "it is a Python tuple")]
     fn take_log(&self, py: Python<'_>) -> PyResult<Vec<(u32, bool, bool, Vec<u8>)>> {
         let log = self.ring(py)?.with_queue(Scripted::take_log).into_iter();
         Ok(log.map(|(request, data)| (request.slot, request.signalled, request.inline, data)).collect())
     }
 
+    /// Return a dict of counters by name, such as "posts", "signalled" and "completions".
     fn stats(&self, py: Python<'_>) -> PyResult<HashMap<&'static str, u64>> {
         Ok(self.ring(py)?.stats().list().into_iter().collect())
     }
 
+    /// The number of slots. One of them always stays empty.
     #[getter]
     fn size(&self, py: Python<'_>) -> PyResult<u32> {
         Ok(self.ring(py)?.size())
     }
 
+    /// A slot is signalled if its number is a multiple of this.
     #[getter]
     fn burst(&self, py: Python<'_>) -> PyResult<u32> {
         Ok(self.ring(py)?.burst())
     }
 
+    /// The slot of the latest request that was posted.
     #[getter]
     fn head(&self, py: Python<'_>) -> PyResult<u32> {
         Ok(self.ring(py)?.position().head)
     }
 
+    /// The latest slot that a completion has freed. The ring is empty when this equals `head`.
     #[getter]
     fn tail(&self, py: Python<'_>) -> PyResult<u32> {
         Ok(self.ring(py)?.position().tail)

@@ -30,7 +30,11 @@ enum Taken {
     Value(Py<PyAny>),
 }
 
-/// A send, a receive or a collective that has been started. It moves with no further call, and dropping it cancels nothing.
+/// A send, a receive or a collective that is running in the background.
+///
+/// It comes from calls such as `isend` and `irecv`, or from a collective with `async_op=True`. Get its result
+/// with `wait`, or in asyncio with `await transfer`. It moves with no further call, and dropping it cancels
+/// nothing. Leave its buffers alone until it is done.
 #[pyclass(frozen, weakref, generic, module = "burstwire")]
 pub struct Transfer(Source);
 
@@ -153,7 +157,10 @@ impl OnConnection {
 
 #[pymethods]
 impl Transfer {
-    /// Return or raise what the blocking call would. A `Timeout` leaves the transfer running.
+    /// Wait until it is done, and return or raise what the blocking call would.
+    ///
+    /// Raises `Timeout` after `timeout` seconds, and the transfer then goes on. It may be called any number
+    /// of times, from any thread.
     #[pyo3(signature = (*, timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyAny>> {
         let Some(task) = self.task() else { return self.on_connection().wait(py, timeout) };
@@ -162,13 +169,16 @@ impl Transfer {
         group::result_of(py, own(py, task, "group")?).map(Bound::unbind)
     }
 
-    /// Whether `wait` would return or raise at once.
+    /// Return whether `wait` would return or raise at once.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
         self.task()
             .map_or_else(|| self.on_connection().done(py), |task| own(py, task, "group").map(Task::is_done))
     }
 
-    /// Stop it if that is still possible, which for a collective it never is. Returns True if it never happened.
+    /// Stop the transfer if that is still possible, and return True if it has had no effect.
+    ///
+    /// After True, a send has delivered nothing and a receive has taken no message. After False, `wait` gives
+    /// the outcome. A collective cannot be stopped.
     fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
         let Some(task) = self.task() else { return self.on_connection().cancel(py) };
         let task = own(py, task, "group")?;
