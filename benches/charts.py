@@ -66,7 +66,8 @@ def draw(chart, lines, path):
 
     # Text stays text, which keeps the file small. With a fixed salt, one result always gives one file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "burstwire", "font.size": 10}):
-        figure = Figure(figsize=(8, 3.8), layout="constrained", facecolor="white")
+        figure = Figure(figsize=(8, 4.2), layout="constrained", facecolor="white")
+        figure.get_layout_engine().set(w_pad=0.12, h_pad=0.08)
         axes = figure.subplots()
         for line, results in lines.items():
             name, sizes = line.contestant, [result.work.size for result in results]
@@ -83,5 +84,5 @@ def draw(chart, lines, path):
         axes.minorticks_off()
         axes.grid(color="#e5e5e5")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        figure.legend(loc="outside lower center", ncols=len(lines), frameon=False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})

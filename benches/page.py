@@ -48,6 +48,6 @@ def write(page, about, reports):
             blocks[name] = f"![{chart.title}, by size]({name})"
 
     def fill(block):
-        return f"{block[1]}\n{blocks.get(block[2], 'Not measured.')}\n\n{block[3]}"
+        return f"{block[1]}{blocks.get(block[2], 'Not measured.')}\n{block[3]}"
 
     page.write_text(BLOCK.sub(fill, page.read_text()))

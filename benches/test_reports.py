@@ -68,7 +68,7 @@ def test_the_order_reverses_and_a_failure_costs_only_its_own_column():
 
 def test_only_the_generated_blocks_of_the_page_change(tmp_path):
     def block(name, text):
-        return f"<!-- generated: {name} -->\n\n{text}\n\n<!-- end -->\n"
+        return f"<!-- generated: {name} -->\n{text}\n<!-- end -->\n"
 
     path, result = tmp_path / "page.md", Result("one", RATE, {OURS: [1]})
     path.write_text(f"a\n{block('one', 'stale')}b\n{block('two', 'stale')}c\n{block('machine', 'stale')}")

@@ -162,7 +162,7 @@ def limit(link: str, row: Row, peer: str, words: str) -> Row:
 
 
 # At 1% loss each way, one round trip in 50 loses a packet. The 99th percentile needs hundreds to see that.
-LOSSY_PING = Job("pingpong", 64, pace=6000)
+LOSSY_PING = Job("pingpong", 64, pace=10_000)
 # One timeout in a warm-up would cut the timed run to a few messages, so all move the same amount.
 LOSSY_BULK = Job("bulk", MiB, pace=2400)
 TCPS = TCP, DEFAULT_TCP
