@@ -385,6 +385,23 @@ def test_racing_calls_of_fileno_give_one_descriptor_that_works(world):
     run(world, ask_for_descriptors)
 
 
+def select_when_readable(place):
+    selector = bw.Selector()
+    selector.register(place.listener)
+    for _ in range(100):
+        assert selector.select(timeout=0) == []
+        with ThreadPoolExecutor(1) as pool:
+            dialling = pool.submit(place.endpoint.connect, place.listener.address)
+            assert select.select([selector], [], [], PATIENCE)[0]
+            assert selector.select(timeout=0) == [place.listener]
+        place.listener.accept(timeout=0).abort()
+        dialling.result().abort()
+
+
+def test_select_finds_a_listener_as_soon_as_the_descriptor_shows_it(world):
+    run(world, select_when_readable, collects=False)
+
+
 def drop_on_another_thread(place):
     for dropped in (0, 1):
         ends = list(place.pair())

@@ -1,9 +1,10 @@
 //! What `burstwire.Selector` and the waits of `burstwire.aio` stand on.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use burstwire_core::selector::{self as core, Selectable};
 use burstwire_core::sys::fork::Local;
+use burstwire_core::sys::lock;
 use burstwire_core::wake::task;
 use burstwire_core::wake::wait::Deadline;
 use burstwire_core::wake::watch::Watchable;
@@ -22,6 +23,16 @@ use crate::transfer::Transfer;
 
 const SUBJECT: &str = "selector";
 
+/// Raising a flag or adding a member makes a selector's descriptor readable first, and tells the selector next.
+/// With no GIL a `select` could come in between and find nothing, so it waits for this lock. Only attached threads
+/// take it, and they run no Python code meanwhile, so no fork finds it held.
+static ANNOUNCING: Mutex<()> = Mutex::new(());
+
+fn announce<T>(change: impl FnOnce() -> T) -> T {
+    let _announcing = lock(&ANNOUNCING);
+    change()
+}
+
 fn token_list(py: Python<'_>, tokens: Vec<u64>) -> PyResult<Bound<'_, PyList>> {
     list(py, tokens.into_iter().map(|token| int(py, token)))
 }
@@ -38,7 +49,7 @@ impl Flag {
     }
 
     fn set(&self, py: Python<'_>, raised: bool) -> PyResult<()> {
-        own(py, &self.0, "listener").map(|flag| flag.set(raised))
+        own(py, &self.0, "listener").map(|flag| announce(|| flag.set(raised)))
     }
 
     fn fileno(&self, py: Python<'_>) -> PyResult<i32> {
@@ -68,7 +79,8 @@ impl Selector {
             Member::Connection(connection) => connection.get().core(py)?.clone(),
             Member::Flag(flag) => own(py, &flag.get().0, "listener")?.clone(),
         };
-        own(py, &self.0, SUBJECT)?.add(token, &member).map_err(|error| to_exception(py, &error, SUBJECT))
+        let selector = own(py, &self.0, SUBJECT)?;
+        announce(|| selector.add(token, &member)).map_err(|error| to_exception(py, &error, SUBJECT))
     }
 
     fn remove(&self, py: Python<'_>, token: u64) -> PyResult<()> {
@@ -76,6 +88,7 @@ impl Selector {
     }
 
     fn select<'py>(&self, py: Python<'py>, timeout: Option<Seconds>) -> PyResult<Bound<'py, PyList>> {
+        drop(lock(&ANNOUNCING));
         let (deadline, mut tokens) = (&mut deadline(timeout), Vec::new());
         let mut select = |deadline: &mut Deadline| {
             let selector = own(py, &self.0, SUBJECT)?;
