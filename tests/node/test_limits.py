@@ -10,13 +10,9 @@ import pytest
 import burstwire as bw
 from tests.support import wire_v1 as wire
 from tests.support.peer import wait_until
+from tests.support.usage import resident
 
 PATIENCE = 20
-
-
-def resident_bytes():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * 4096
 
 
 @pytest.fixture
@@ -93,7 +89,7 @@ def test_an_announced_size_commits_no_memory(scripted, wait):
         listener = server.listen()
         client = scripted(listener.address)
         client.connect()
-        connection, before = listener.accept(timeout=PATIENCE), resident_bytes()
+        connection, before = listener.accept(timeout=PATIENCE), resident()
         client.write(wire.record(wire.BEGIN, length=2 << 30) + wire.record(wire.PART, b"a little"))
         assert connection.next_size(timeout=PATIENCE) == 2 << 30
         selector.register(connection)
@@ -103,7 +99,7 @@ def test_an_announced_size_commits_no_memory(scripted, wait):
             else:
                 with pytest.raises(bw.Timeout):
                     connection.recv(timeout=0.01)
-        assert resident_bytes() - before < 16 << 20
+        assert resident() - before < 16 << 20
         connection.abort()
 
 

@@ -5,6 +5,8 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
 
+use burstwire_verbs::page_size;
+
 use super::checked;
 use super::fd::Fd;
 
@@ -117,18 +119,34 @@ pub fn prefer_huge_pages(buffer: &mut [MaybeUninit<u8>]) {
 /// # Safety
 /// The range is private memory that nothing uses.
 pub unsafe fn discard_pages(addresses: Range<usize>) {
-    // SAFETY: `sysconf` takes no pointer, and the caller vouches for the range.
-    unsafe {
-        let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-        let (start, end) = (addresses.start.next_multiple_of(page), addresses.end / page * page);
-        if start < end {
-            libc::madvise(start as *mut _, end - start, libc::MADV_DONTNEED);
-        }
+    let page = page_size();
+    let (start, end) = (addresses.start.next_multiple_of(page), addresses.end / page * page);
+    if start < end {
+        // SAFETY: the caller vouches for the range.
+        unsafe { libc::madvise(start as *mut _, end - start, libc::MADV_DONTNEED) };
     }
 }
 
-/// Commits the pages of a range in one go. A kernel that cannot leaves them to fault one by one.
+/// Commits the pages that a range touches, in one go. A kernel that cannot leaves them to fault one by one.
 pub fn populate(start: *mut u8, len: usize) {
+    // The kernel refuses a start within a page, which is where a ring starts if pages exceed 4 KiB.
+    let skew = start.addr() % page_size();
     // SAFETY: the advice changes no content, and fails on what is not mapped.
-    unsafe { libc::madvise(start.cast(), len, libc::MADV_POPULATE_WRITE) };
+    unsafe { libc::madvise(start.wrapping_sub(skew).cast(), skew + len, libc::MADV_POPULATE_WRITE) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_that_starts_within_a_page_is_populated() {
+        let page = page_size();
+        let mapping = Mapping::shared(&Mapping::create_file(4 * page).unwrap(), usize::MAX).unwrap();
+        populate(mapping.base().wrapping_add(page + page / 4), page);
+        let mut resident = [0; 4];
+        // SAFETY: the kernel writes one byte for each of the four pages.
+        checked(unsafe { libc::mincore(mapping.base().cast(), 4 * page, resident.as_mut_ptr()) }).unwrap();
+        assert_eq!(resident, [0, 1, 1, 0]);
+    }
 }
