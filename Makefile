@@ -1,22 +1,28 @@
 PYTHON ?= python3
+# The interpreters for `wheel` and `test-wheel`, as commands or paths.
+ON ?= python
+FROM ?= wheel sdist git
 VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
 unexport CONDA_PREFIX
 OVER_VERBS := tests/rdma/test_transport.py::test_the_suites_pass_over_verbs
 TORCH_BENCHES := benches/test_objects.py benches/test_groups.py
 ON_LANES := --transport udp --lanes -k 'not uvloop' tests/scenarios/test_large_messages.py \
 	$(foreach name,messages transfers read_ahead timeouts closing,tests/conformance/test_$(name).py)
+WHEEL_TESTS := $(addprefix test-wheel-on-,$(ON))
 
-.PHONY: demo build test test-host test-conformance test-verbs test-tcp test-encrypted test-others test-torch test-rdma test-release releases soak loom fuzz lint bench wheel check-package clean
+.PHONY: demo build test test-host test-conformance test-verbs test-tcp test-encrypted test-others test-torch test-rdma test-release releases soak loom fuzz lint bench wheel check-package test-wheel $(WHEEL_TESTS) test-aarch64 clean
 
 demo: build
-	$(BIN)/burstwire perf
+	@$(BIN)/burstwire perf
 
 build: $(VENV)/.base
-	$(BIN)/maturin develop --release --locked --quiet
+	@echo 'Compiling burstwire. The first time, this takes a minute or two.'
+	@$(BIN)/maturin develop --release --locked --quiet
 
 test: build $(VENV)/.test
 	cargo test --locked --profile checked --workspace --exclude burstwire-bindings
@@ -83,30 +89,34 @@ lint: build $(VENV)/.test $(VENV)/.lint
 
 bench: build releases $(VENV)/.test $(VENV)/.bench $(VENV)/.torch
 	$(BIN)/pytest benches
-	$(BIN)/python -m benches.compare $(ARGS)
-	$(BIN)/python -m benches.aio
-	$(BIN)/python -m benches.dask_comm
-	$(BIN)/python -m benches.release
-	$(BIN)/python -m benches.death
-	$(BIN)/python -m benches.tls
-	$(BIN)/python -m benches.crowds
-	$(BIN)/python -m benches.objects
-	$(BIN)/python -m benches.groups
+	$(BIN)/python -m benches $(ARGS)
 
 wheel: $(VENV)/.package
-	.ci/build-wheel
+	.ci/build-wheel $(ON)
 
-check-package: $(VENV)/.package
+check-package: $(VENV)/.package $(filter wheel,$(FROM))
 	.ci/check-package $(FROM)
+
+test-wheel: $(WHEEL_TESTS)
+
+$(WHEEL_TESTS): test-wheel-on-%: wheel
+	.ci/test-wheel $* $(or $(SUITES),tests/conformance)
+
+# Emulation is some twenty times as slow, so a test has longer before it counts as hung.
+test-aarch64: $(VENV)/.package
+	CARGO_BUILD_TARGET=aarch64-unknown-linux-gnu .ci/build-wheel
+	tests/platforms/aarch64.sh dist/burstwire-*.whl python3 -m pytest --timeout=2400 $(or $(SUITES),tests/conformance tests/group)
 
 clean:
 	rm -rf $(VENV) target build dist python/burstwire/*.so
 
 $(VENV)/.base:
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet 'pip>=25.1' 'maturin>=1.9.4,<2'
-	touch $@
+	@echo 'Installing the build tools into $(VENV).'
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/pip install --quiet 'pip>=25.1' 'maturin>=1.9.4,<2'
+	@touch $@
 
 $(VENV)/.%: pyproject.toml $(VENV)/.base
-	$(BIN)/pip install --quiet --group $*
-	touch $@
+	@echo 'Installing the dependency group "$*" into $(VENV).'
+	@$(BIN)/pip install --quiet --group $*
+	@touch $@
