@@ -22,6 +22,12 @@ const VAST: u64 = 8 << 20;
 const FIRST_STEP: u64 = 16 << 10;
 const LARGEST_STEP: u64 = 256 << 10;
 
+const CACHE_LINE: u64 = 64;
+/// How much of the ring `claim_ahead` claims at a time.
+const CLAIM: u64 = 1 << 10;
+/// A record this long takes enough cache lines at once by itself.
+const CLAIMS_ITS_OWN: u64 = 256;
+
 /// How often `glance` looks at an empty ring: about two microseconds' worth.
 const GLANCES: usize = 64;
 
@@ -106,6 +112,8 @@ pub struct Producer {
     strategy: Strategy,
     /// The position at which more pages are committed. Only the first lap has one.
     populate_at: u64,
+    /// The position up to which `claim_ahead` has been.
+    claimed: u64,
 }
 
 impl Producer {
@@ -115,6 +123,7 @@ impl Producer {
             consumed: 0,
             strategy: Strategy::default(),
             populate_at: FIRST_STEP,
+            claimed: 0,
         }
     }
 
@@ -139,6 +148,20 @@ impl Producer {
     fn mark(&mut self, record: Record) {
         self.cursor.header(0).store(record.encode(), Release);
         self.cursor.advance(record);
+    }
+
+    /// Takes the next free cache lines from the reader's core, all at once. Otherwise the fence behind each short
+    /// message waits for one or two of them, which takes longer than the rest of the call. It has to store to them:
+    /// prefetching them for writing gains nothing.
+    #[inline(never)]
+    fn claim_ahead(&mut self) {
+        let Cursor { position, capacity, .. } = self.cursor;
+        self.claimed = (position + CLAIM).min(self.consumed + capacity as u64);
+        for at in
+            (position.next_multiple_of(CACHE_LINE) + CACHE_LINE..self.claimed).step_by(CACHE_LINE as usize)
+        {
+            self.cursor.header(at - position).store(0, Relaxed);
+        }
     }
 
     /// A fault for each page would slow one short message in 60, on each side.
@@ -229,6 +252,9 @@ impl Sink for Producer {
         self.clear_after(record);
         self.write(0, message);
         self.mark(record);
+        if record.size() < CLAIMS_ITS_OWN && self.cursor.position + record.size() >= self.claimed {
+            self.claim_ahead();
+        }
     }
 }
 
@@ -308,6 +334,41 @@ impl Source for Consumer {
         if self.cursor.position >= self.publish_at {
             self.publish_at = self.cursor.position + self.cursor.segment.geometry.lag;
             self.cursor.segment.publish(self.cursor.position);
+        }
+    }
+}
+
+#[cfg(all(test, not(feature = "loom")))]
+mod tests {
+    use super::super::region::Region;
+    use super::*;
+    use crate::record::Geometry;
+    use crate::sys::copy::as_target;
+    use crate::sys::memory::Mapping;
+
+    #[test]
+    fn claiming_ahead_spares_the_unread_records_of_a_full_ring() {
+        let geometry = Geometry { window: 4000, lag: 1, run_ahead: 0, capacity: 4096 };
+        let size = Segment::size(geometry);
+        let file = Mapping::create_file(size).unwrap();
+        let [near, far] = [0, 1].map(|side| {
+            let region = Region::new(Mapping::shared(&file, size).unwrap(), size).unwrap();
+            Arc::new(Segment::new(region, geometry, side, 0))
+        });
+        let (mut producer, mut consumer) = (Producer::new(near), Consumer::new(far));
+        let message = |number: usize| vec![(number % 255 + 1) as u8; number % 200];
+        let mut sent = 0;
+        for number in 0..5000 {
+            let consumed = producer.consumed(true).unwrap();
+            while producer.written() + Record::Whole(message(sent).len()).size() + HEADER <= consumed + 4096 {
+                producer.put(&message(sent));
+                sent += 1;
+            }
+            let mut received = vec![0; consumer.peek_whole().unwrap()];
+            // SAFETY: `read` writes only initialised bytes.
+            consumer.read(unsafe { as_target(&mut received) });
+            consumer.advance(Record::Whole(received.len()));
+            assert_eq!(received, message(number));
         }
     }
 }

@@ -188,7 +188,7 @@ impl Segment {
     }
 
     /// Every write asks this first, so whatever is in the ring has been held by a living peer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_healthy(&self) -> bool {
         self.peer_state() == State::Open && self.failure.get().is_none() && !self.peer_has_died()
     }
@@ -251,7 +251,7 @@ impl Segment {
         waits.any(|(word, is_watched)| word.load(SeqCst) & WATCH == 0 && is_watched.swap(false, Relaxed))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn wake_peer(&self, interest: Interest) {
         fence(SeqCst);
         let word = &self.theirs().flags.0.waits[interest as usize];
