@@ -30,6 +30,8 @@ const CLAIMS_ITS_OWN: u64 = 256;
 
 /// How often `glance` looks at an empty ring: about two microseconds' worth.
 const GLANCES: usize = 64;
+/// How much of the ring it fetches each time, at most.
+const MOST_GLANCED: u64 = 6 * CACHE_LINE;
 
 struct Cursor {
     segment: Arc<Segment>,
@@ -264,11 +266,18 @@ pub struct Consumer {
     publish_at: u64,
     /// What is still to come of a `VAST` message.
     vast_left: u64,
+    /// The size of the last record, as a guess at the next.
+    last_size: u64,
 }
 
 impl Consumer {
     pub fn new(segment: Arc<Segment>) -> Self {
-        Self { publish_at: segment.geometry.lag, cursor: Cursor::new(segment, false), vast_left: 0 }
+        Self {
+            publish_at: segment.geometry.lag,
+            cursor: Cursor::new(segment, false),
+            vast_left: 0,
+            last_size: 0,
+        }
     }
 
     #[inline]
@@ -280,11 +289,15 @@ impl Consumer {
         self.cursor.segment.peer_waits() && !self.is_empty()
     }
 
-    /// Spins very briefly for a record. A short record's second cache line is fetched beside its first.
+    /// Spins very briefly for a record. Its other cache lines, as far as they can be guessed, are fetched beside its
+    /// first, which saves a second trip to the writer's core.
     #[inline(never)]
     pub fn glance(&self) {
+        let end = (self.cursor.at as u64 % CACHE_LINE + self.last_size).min(MOST_GLANCED);
         for _ in 0..if has_own_core() { GLANCES } else { 0 } {
-            self.cursor.ring.prefetch(self.cursor.ahead(64));
+            for line in 1..end.div_ceil(CACHE_LINE).max(2) {
+                self.cursor.ring.prefetch(self.cursor.at + (line * CACHE_LINE) as usize);
+            }
             if !self.is_empty() {
                 return;
             }
@@ -326,6 +339,7 @@ impl Source for Consumer {
     fn advance(&mut self, record: Record) {
         self.cursor.advance(record);
         self.cursor.segment.show_activity(false, self.cursor.position);
+        self.last_size = record.size();
         self.vast_left = match record {
             Record::Begin(total @ VAST..) => total,
             Record::Part(len) => self.vast_left.saturating_sub(len as u64),
