@@ -157,6 +157,26 @@ def test_abort_is_not_a_clean_end(pair):
         assert near.peer in str(caught.value)
 
 
+def receive_and_abort(conn, count):
+    for _ in range(count):
+        conn.recv()
+    conn.abort()
+
+
+@pytest.mark.transports(*REAL)  # The simulated link may lose the ack.
+def test_what_was_received_before_an_abort_counts_as_confirmed(world):
+    """The last ack waits for a reply to ride on, and the abort comes first. Both calls at the end would raise."""
+    for size in [10, 5000, MiB] * 3:
+        near, far = world.pair()
+        aborting = world.far.start(receive_and_abort, far, 8)
+        near.send_many([bytes(size)] * 8)
+        aborting.result()
+        with pytest.raises(bw.PeerLost):
+            near.recv()
+        near.flush()
+        near.close()
+
+
 def test_abort_in_mid_message_delivers_no_part_of_it(world):
     near, far = world.pair(window=64 * KiB, read_ahead=0)
     writing = world.far.start(traffic.send_sizes, far, [MiB])

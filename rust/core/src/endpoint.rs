@@ -303,7 +303,7 @@ impl Endpoint {
             host.discard(id);
         }
         self.sockets.get().inspect(|sockets| sockets.discard(id));
-        self.hub.change(|engine, _| engine.remove(id));
+        self.hub.change(|engine, now| engine.remove(id, now));
     }
 
     /// The peer has said that it no longer knows the connection.
@@ -335,7 +335,7 @@ impl Endpoint {
             self.cut_connections_short();
         }
         self.hub.change(|engine, now| {
-            engine.remove_finished();
+            engine.remove_finished(now);
             if waited.is_err() {
                 engine.abort_all(now);
             }

@@ -122,7 +122,7 @@ impl Link {
     }
 
     pub fn abort(&self) {
-        self.hub.change(|engine, _| engine.abort(self.id));
+        self.hub.change(|engine, now| engine.abort(self.id, now));
     }
 
     /// Whether a caller may stop waiting for the close.
@@ -133,7 +133,7 @@ impl Link {
     /// Says what a close comes to, given how the wait for it ended. Unless that is a failure, which aborts the
     /// connection, the engine finishes the close by itself.
     pub fn finish_close(&self, waited: Result<()>) -> Result<()> {
-        self.hub.change(|engine, _| {
+        self.hub.change(|engine, now| {
             let Some(entry) = engine.entry(self.id) else {
                 let loss = self.loss.get().cloned();
                 return loss.map_or(Ok(()), |(bytes, cause)| Err(Error::Unconfirmed(cause.into(), bytes)));
@@ -141,7 +141,7 @@ impl Link {
             match (entry.unconfirmed(), waited) {
                 (Some(bytes), Ok(()) | Err(Error::Timeout)) => {
                     let cause = entry.why_unconfirmed();
-                    engine.abort(self.id);
+                    engine.abort(self.id, now);
                     Err(Error::Unconfirmed(cause.into(), bytes))
                 }
                 (_, waited) => {

@@ -344,13 +344,14 @@ impl Engine {
     }
 
     /// Forgets a connection at once, and tells the peer so.
-    pub fn abort(&mut self, id: u64) {
+    pub fn abort(&mut self, id: u64, now: u64) {
         self.entry(id).into_iter().for_each(|entry| entry.ends_in_reset = true);
-        self.remove(id);
+        self.remove(id, now);
     }
 
     /// Forgets a connection. Unless that `ends_in_reset`, the peer finds out when it next asks.
-    pub fn remove(&mut self, id: u64) {
+    pub fn remove(&mut self, id: u64, now: u64) {
+        self.send_last_ack(id, now);
         self.leave_peer(id);
         self.tokens.settle(id);
         let Some(mut entry) = self.entries.remove(&id) else { return };
@@ -396,8 +397,10 @@ impl Engine {
         self.entries.iter().filter(|(_, entry)| wanted(entry)).map(|(&id, _)| id).collect()
     }
 
-    pub fn remove_finished(&mut self) {
-        self.ids(|entry| entry.orphaned && entry.is_finished()).into_iter().for_each(|id| self.remove(id));
+    pub fn remove_finished(&mut self, now: u64) {
+        self.ids(|entry| entry.orphaned && entry.is_finished())
+            .into_iter()
+            .for_each(|id| self.remove(id, now));
     }
 
     pub fn abort_all(&mut self, now: u64) {
@@ -405,7 +408,7 @@ impl Engine {
             if let Some(entry) = self.entry(id) {
                 entry.orphaned = true;
             }
-            self.abort(id);
+            self.abort(id, now);
             self.transmit(now);
         }
     }

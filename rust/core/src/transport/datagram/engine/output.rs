@@ -111,16 +111,25 @@ fn take_turn(
         shape.has_turn &= bytes < TURN * limits.max_train.max(16 << 10);
     }
     if channel.receiver.ack_at() <= now {
-        let mut packet = [0; MIN_MTU];
-        let ack = channel.receiver.ack(budget, channel.sender.stopping(), now);
-        let len = wire::write_ack(&mut packet, entry.remote_id, &ack);
-        if !send_single(queue_pair, entry.route, &packet[..len], len, id, integrity) {
+        if !send_ack(entry, id, queue_pair, budget, now) {
             return false;
         }
-        channel.receiver.acked();
         *packets += 1;
     }
     true
+}
+
+/// Sends an ack on its own. Returns `false` if the device is full.
+fn send_ack(entry: &mut Entry, id: u64, queue_pair: &mut QueuePair, budget: u32, now: u64) -> bool {
+    let mut packet = [0; MIN_MTU];
+    let ack = entry.channel.receiver.ack(budget, entry.channel.sender.stopping(), now);
+    let len = wire::write_ack(&mut packet, entry.remote_id, &ack);
+    let integrity = &mut integrity(entry.protection.as_deref_mut(), &entry.route, queue_pair);
+    let is_sent = send_single(queue_pair, entry.route, &packet[..len], len, id, integrity);
+    if is_sent {
+        entry.channel.receiver.acked();
+    }
+    is_sent
 }
 
 impl Engine {
@@ -132,6 +141,19 @@ impl Engine {
             self.outbox.push_back(outgoing);
         } else {
             self.stats.control_dropped += 1;
+        }
+    }
+
+    /// Sends the ack that was waiting for a reply to ride on, before the connection is forgotten. Without it, the peer
+    /// would report messages as unconfirmed that the program has received.
+    pub(super) fn send_last_ack(&mut self, id: u64, now: u64) {
+        if let Some(entry) = self.entries.get_mut(&id)
+            && entry.failure.is_none()
+            && entry.channel.receiver.owes_ack()
+            && let Some(queue_pair) = queue_pair_for(&mut self.queue_pairs, &entry.route)
+        {
+            let budget = self.senders.share(queue_pair.limits.receive_capacity);
+            self.stats.packets_sent += u64::from(send_ack(entry, id, queue_pair, budget, now));
         }
     }
 
@@ -225,7 +247,7 @@ impl Engine {
         entry.queued = is_starved;
         let next_of = entry.peer.filter(|_| line.is_some_and(|line| !line.is_empty()));
         if entry.orphaned && entry.is_finished() {
-            self.remove(id);
+            self.remove(id, now);
         } else if entry.channel.sender.suspects_black_hole() {
             self.check_path(id, now);
         }
