@@ -1,4 +1,4 @@
-"""One process of the soak test: an echo server and some clients, which all check every byte."""
+"""One process of the soak test: an echo server, clients and ranks of groups, which all check every byte."""
 
 import contextlib
 import itertools
@@ -10,34 +10,30 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
+
 import burstwire as bw
+from tests.soak.rank import rounds
+from tests.soak.styles import PATIENCE, STYLES, Objects, check, messages
 from tests.support import usage
-from tests.support.traffic import KiB, MiB, fingerprint, payload
+from tests.support.traffic import MiB
 
 #: Small, so that senders often wait for credit and long messages outgrow it.
 WINDOW = MiB
-#: Seconds after which a wait counts as a hang.
-PATIENCE = 60
 #: The share of a core that one client's own thread may take. The echo and the library's threads come on top.
-CLIENT_SHARE = 0.011
+CLIENT_SHARE = 0.008
 
-#: A connection's private data: the seed of its messages, and whether its client may vanish.
-_HELLO = struct.Struct("<Q?")
-_DATA = payload(4 * MiB)
+#: What a client passes to its endpoint for each path. With a secret, UDP and TCP are encrypted by default.
+PATHS = {
+    "shm": {},
+    "udp": {},
+    "udp in clear": {"encrypt": False},
+    "tcp": {"transport": "tcp"},
+    "tcp in clear": {"transport": "tcp", "encrypt": False},
+}
 
-
-def messages(seed):
-    """An endless sequence, in which a message that is lost, repeated or moved shows at once."""
-    draw = random.Random(seed)
-    while True:
-        largest = draw.choices([256, 16 * KiB, 256 * KiB, 3 * MiB], [900, 90, 9, 1])[0]
-        start = draw.randrange(MiB)
-        yield _DATA[start : start + draw.randrange(largest)]
-
-
-def check(received, expected):
-    if received != expected:
-        raise AssertionError(f"expected size and sum {fingerprint(expected)}, not {fingerprint(received)}")
+#: A connection's private data: the seed of its messages, its style, and whether its client may vanish.
+_HELLO = struct.Struct("<QB?")
 
 
 class Node:
@@ -46,15 +42,27 @@ class Node:
     def __init__(self, address, seed, mortal):
         self._endpoint = bw.Endpoint(address, window=WINDOW)
         self._listener = self._endpoint.listen()
+        self._diallers = {
+            path: bw.Endpoint("*:0", window=WINDOW, **options) if options else self._endpoint
+            for path, options in PATHS.items()
+        }
+        # An endpoint makes its descriptors for TCP when it first needs them. Listening does that now.
+        self._unused = [endpoint.listen(1) for endpoint in set(self._diallers.values())]
         self._draw, self._mortal = random.Random(seed), mortal
         self._stopping, self._lock = threading.Event(), threading.Lock()
         self._counts, self._failures, self._clients = Counter(), [], []
         self._start(self._serve)
 
-    def talk(self, address, transport, *, lasting, mortal):
+    def talk(self, address, path, *, lasting, mortal):
         """Start a client, with one connection for as long as that lasts, or with one after another."""
         draw = random.Random(self._draw.getrandbits(64))
-        self._clients.append(self._start(self._call, address, transport, lasting, mortal, draw))
+        self._clients.append(self._start(self._call, address, path, draw.randrange(3), lasting, mortal, draw))
+
+    def join(self, address, rank, size, victim):
+        """Returns once the group stands. Only the rank `victim` may die."""
+        group = bw.Group(address, rank=rank, size=size, timeout=PATIENCE)
+        self._clients = [thread for thread in self._clients if thread.is_alive()]
+        self._clients.append(self._start(self._work, group, victim))
 
     def stop_talking(self):
         self._stopping.set()
@@ -65,9 +73,12 @@ class Node:
         with self._lock:
             assert not self._failures, "\n".join(self._failures)
             counts = dict(self._counts)
+        stats = Counter()
+        for endpoint in set(self._diallers.values()):
+            stats.update(endpoint.stats())
         return {
             "counts": counts,
-            "stats": dict(self._endpoint.stats()),
+            "stats": dict(stats),
             "cpu": time.process_time(),
             "memory": usage.resident(),
             "descriptors": usage.descriptors(),
@@ -100,24 +111,21 @@ class Node:
         for ready in selector.select():
             if ready is self._listener:
                 conn = ready.accept()
-                seed, may_vanish = _HELLO.unpack(conn.private_data)
-                clients[conn] = messages(seed), may_vanish
+                seed, style, may_vanish = _HELLO.unpack(conn.private_data)
+                clients[conn] = messages(seed), STYLES[style], may_vanish
                 selector.register(conn)
             elif not self._echo(ready, *clients[ready]):
                 selector.unregister(ready)
                 del clients[ready]
 
-    def _echo(self, conn, expected, may_vanish):
+    def _echo(self, conn, expected, style, may_vanish):
         """Returns whether the connection goes on."""
         try:
             try:
-                batch = conn.recv_many(64, timeout=PATIENCE)
+                style.echo(conn, expected)
             except bw.Closed:
                 conn.close()
                 return False
-            for message in batch:
-                check(message, next(expected))
-            conn.send_many(batch, timeout=PATIENCE)
         except bw.PeerLost:
             if not may_vanish:
                 raise
@@ -125,26 +133,31 @@ class Node:
             return False
         return True
 
-    def _call(self, address, transport, lasting, mortal, draw):
+    def _call(self, address, path, style, lasting, mortal, draw):
         allowed = (bw.PeerLost, bw.Unreachable) if mortal else ()
         started = time.monotonic()
         while not self._stopping.is_set():
             seed, aborts = draw.getrandbits(64), not lasting and draw.random() < 0.2
-            hello = _HELLO.pack(seed, aborts or self._mortal)
+            hello = _HELLO.pack(seed, style := (style + 1) % len(STYLES), aborts or self._mortal)
             try:
-                with self._endpoint.connect(address, private_data=hello) as conn:
-                    if conn.transport != transport:
-                        # Memory cannot be shared with a listener that has died since its reply.
-                        assert mortal, f"{conn.transport} was chosen: {conn.stats()}"
+                with self._diallers[path].connect(address, private_data=hello) as conn:
+                    if (conn.transport, conn.encrypted) != (path[:3], path in ("udp", "tcp")):
+                        # Memory cannot be shared with a listener that has died since its reply. And a
+                        # handshake that loses several datagrams in a row falls back to TCP.
+                        assert mortal or (path[:3], conn.transport) == ("udp", "tcp"), conn.stats()
+                        self._count("fallbacks")
                     self._count(f"connections to {address}")
                     source = messages(seed)
                     for _ in itertools.count() if lasting else range(draw.randrange(3)):
-                        self._exchange(conn, source, draw)
+                        STYLES[style].exchange(conn, batch := _batch(source, draw), draw)
+                        self._count(f"{path} messages", len(batch))
+                        self._count(f"{path} bytes", sum(map(len, batch)))
+                        self._count(f"{STYLES[style].__name__} messages", len(batch))
                         if self._rest(started):
                             break
-                    self._finish(conn, next(source), aborts)
+                    _finish(conn, next(source), aborts, STYLES[style] is Objects)
             except allowed as error:
-                self._count(f"{transport} {type(error).__name__}")
+                self._count(f"{path} {type(error).__name__}")
                 time.sleep(0.1)
             self._rest(started)
 
@@ -152,38 +165,38 @@ class Node:
         """Returns whether it is time to stop."""
         return self._stopping.wait(started + time.thread_time() / CLIENT_SHARE - time.monotonic())
 
-    def _exchange(self, conn, source, draw):
-        """Only the last message of a batch may overfill the window, or both ends could wait to send."""
-        batch, size = [], 0
-        for message in itertools.islice(source, draw.choice([1, 1, 10, 200])):
-            batch.append(message)
-            if (size := size + len(message)) > WINDOW // 2:
-                break
-        if draw.random() < 0.5:
-            conn.send_many(batch, timeout=PATIENCE)
-        else:
-            for message in batch:
-                try:
-                    conn.send(message, timeout=0)
-                except bw.Timeout:
-                    self._count("sends timed out")
-                    conn.send_parts([message[:100], memoryview(message)[100:]], timeout=PATIENCE)
-        for message in batch:
-            check(self._receive(conn, len(message), draw), message)
-        self._count(f"{conn.transport} messages", len(batch))
-        self._count(f"{conn.transport} bytes", size)
+    def _work(self, group, victim):
+        with group:
+            try:
+                for _ in rounds(group, self._stopping.is_set):
+                    self._count("group rounds")
+            except bw.PeerLost as lost:
+                if lost.ranks != [victim]:
+                    raise
+                with group.shrink(timeout=PATIENCE) as survivors:
+                    assert (survivors.rank, survivors.size) == (group.rank, group.size - 1)
+                    list(rounds(survivors, lambda: True))
+                self._count("shrinks")
 
-    def _receive(self, conn, size, draw):
-        with contextlib.suppress(bw.Timeout):
-            return conn.recv(timeout=draw.choice([0, 0.001, PATIENCE]))
-        buffer = bytearray(size + 1)
-        return buffer[: conn.recv_into(buffer, timeout=PATIENCE)]
 
-    def _finish(self, conn, last, aborts):
+def _batch(source, draw):
+    """Only the last message of a batch may overfill the window, or both ends could wait to send."""
+    batch, size = [], 0
+    for message in itertools.islice(source, draw.choice([1, 1, 10, 200])):
+        batch.append(message)
+        if (size := size + len(message)) > WINDOW // 2:
+            break
+    return batch
+
+
+def _finish(conn, last, aborts, as_object):
+    if as_object:
+        conn.send_object([np.frombuffer(last, np.uint8)], timeout=PATIENCE)
+    else:
         conn.send(last, timeout=PATIENCE)
-        if aborts:
-            return conn.abort()
-        conn.shutdown()
-        check(conn.recv(timeout=PATIENCE), last)
-        with contextlib.suppress(bw.Closed):
-            raise AssertionError(f"{len(conn.recv(timeout=PATIENCE))} bytes came after the last message")
+    if aborts:
+        return conn.abort()
+    conn.shutdown()
+    check(conn.recv_object(timeout=PATIENCE)[0].tobytes() if as_object else conn.recv(timeout=PATIENCE), last)
+    with contextlib.suppress(bw.Closed):
+        raise AssertionError(f"{len(conn.recv(timeout=PATIENCE))} bytes came after the last message")

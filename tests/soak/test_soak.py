@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from tests.soak.node import PATIENCE, Node
+from tests.soak.node import PATHS, Node
+from tests.soak.styles import PATIENCE, STYLES
 from tests.support.peer import Process, wait_until
 from tests.support.traffic import MiB
 
@@ -37,8 +38,9 @@ class Member:
         self.node = self.process.run(Node, self.address, f"{self.address} {self.lives}", self.mortal)
 
     def talk(self, other, lasting):
-        transport = "shm" if other.host is self.host else "udp"
-        self.node.talk(other.address, transport, lasting=lasting, mortal=other.mortal)
+        for path in PATHS:
+            if (path == "shm") == (other.host is self.host):
+                self.node.talk(other.address, path, lasting=lasting, mortal=other.mortal)
 
     def close(self):
         if self.process:
@@ -59,6 +61,16 @@ def members(veth):
         member.close()
 
 
+def form_group(ranks, port):
+    """Only the last rank may be mortal."""
+    address, victim = f"{ranks[0].host.ipv4}:{port}", len(ranks) - 1 if ranks[-1].mortal else None
+    joins = [
+        it.process.start(it.node.join, address, rank, len(ranks), victim) for rank, it in enumerate(ranks)
+    ]
+    for join in joins:
+        join.result()
+
+
 def soak(members, seconds, kill_every):
     """Returns the samples of each survivor. Taking one raises whatever has gone wrong in its process."""
     survivors, victims = members[:3], members[3:]
@@ -71,10 +83,13 @@ def soak(members, seconds, kill_every):
         other.talk(hub, lasting=other.mortal)
     for other in survivors[1:]:
         hub.talk(other, lasting=False)
+    ports = itertools.count(8000)
+    form_group(survivors, next(ports))
     wait_until(lambda: all(f"connections to {it.address}" in hub.node.sample()["counts"] for it in victims))
 
     samples, started = {member: [] for member in survivors}, time.monotonic()
     for victim in itertools.cycle(victims):
+        form_group([*survivors, victim], next(ports))
         time.sleep(draw.uniform(0.5, 1.5) * kill_every)
         for member in survivors:
             samples[member].append(member.node.sample())
@@ -97,15 +112,20 @@ def soak(members, seconds, kill_every):
         after = member.node.sample()
         share = (after["cpu"] - before["cpu"]) / (time.monotonic() - started)
         print(f"{member.address}: {after['counts']}, {share:.1%} of a core")
-        assert after["descriptors"] == before["descriptors"]
-        wait_until(lambda node=member.node, held=before["mappings"]: node.sample()["mappings"] == held)
+        # A closed group's endpoint goes a little later.
+        for name in ("descriptors", "mappings"):
+            wait_until(lambda node=member.node, name=name, held=before[name]: node.sample()[name] == held)
 
     last = hub.node.sample()
     print(f"{sum(victim.lives for victim in victims)} kills, {hub.host.counters()}, {last['stats']}")
     assert last["stats"]["resends"] > 0
-    for transport in ("shm", "udp"):
-        assert last["counts"][f"{transport} messages"] > 0
-        assert last["counts"][f"{transport} PeerLost"] > 0
+    counts = last["counts"]
+    for path in PATHS:
+        assert counts[f"{path} messages"] > 0
+        assert counts[f"{path} PeerLost"] > 0
+    for style in STYLES:
+        assert counts[f"{style.__name__} messages"] > 0
+    assert counts["shrinks"] == sum(victim.lives - 1 for victim in victims)
     return samples
 
 
