@@ -25,8 +25,8 @@ class Session(NamedTuple):
 
 def _sessions(row, library):
     """One for each way to use the library."""
-    workload = row.job_of(library).workload
-    return [Session(row.link, way, WORKLOADS[workload].crowd) for way in ways(library, workload)]
+    crowd = WORKLOADS[row.job_of(library).workload].crowd
+    return [Session(row.link, way, crowd) for way in ways(library, row.job.workload)]
 
 
 def in_order(jobs):

@@ -83,7 +83,10 @@ class Row(NamedTuple):
             return self.job._replace(workload="select")
         if library == UNSELECTED:
             return self.job._replace(workload=self.job.workload.removesuffix("-selected"))
-        if self.job.workload == "batches" and library not in (OURS, OURS_TCP):  # No peer has such calls.
+        if self.job.workload == "batches" and library not in (
+            OURS,
+            OURS_TCP,
+        ):  # A peer batches within its stream.
             return self.job._replace(workload="stream")
         return self.job
 

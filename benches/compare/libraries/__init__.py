@@ -37,8 +37,9 @@ LIBRARIES = {
     OURS_TCP: Library("ours.Burstwire", "burstwire", {"transport": "tcp"}),
     **{name: Library("ours.Burstwire", "burstwire", {"tx_burst": burst}) for name, burst in BURSTS.items()},
     MPI: Library("mpi.Mpi", "mpi4py"),
-    "mpi4py, Isend": Library("mpi.Isend", "mpi4py", way_of=MPI, workloads=("stream", "bulk")),
-    "mpi4py, persistent": Library("mpi.Persistent", "mpi4py", way_of=MPI, workloads=("stream", "bulk")),
+    "mpi4py, Isend": Library("mpi.Isend", "mpi4py", way_of=MPI, workloads=("stream", "batches", "bulk")),
+    # One call starts a whole window, so among short messages this counts as sending in batches.
+    "mpi4py, persistent": Library("mpi.Persistent", "mpi4py", way_of=MPI, workloads=("batches", "bulk")),
     ZMQ: Library("zeromq.Zmq", "zmq"),
     "pyzmq, frames": Library("zeromq.Frames", "zmq", way_of=ZMQ, workloads=("bulk-bytes",)),
     POLLED_ZMQ: Library("zeromq.Polled", "zmq"),
