@@ -165,7 +165,7 @@ def receive_and_abort(conn, count):
 
 @pytest.mark.transports(*REAL)  # The simulated link may lose the ack.
 def test_what_was_received_before_an_abort_counts_as_confirmed(world):
-    """The last ack waits for a reply to ride on, and the abort comes first. Both calls at the end would raise."""
+    """The last ack waits for a reply to ride on, and the abort comes first."""
     for size in [10, 5000, MiB] * 3:
         near, far = world.pair()
         aborting = world.far.start(receive_and_abort, far, 8)

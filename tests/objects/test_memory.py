@@ -64,6 +64,9 @@ def test_a_large_array_is_not_copied_at_either_end(ends, transport, reader):
 def test_a_stream_reuses_its_memory_and_gives_it_back_when_idle(ends):
     sender, near, receiver, far = ends()
 
+    # Its rewritten `assert` would import pytest in the middle of the measurement.
+    receiver.run(exec, "import pytest")
+
     def receive(conn, count):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         labels = [conn.recv_object()["label"] for _ in range(count)]

@@ -73,6 +73,15 @@ def test_auto_follows_a_firewall_that_comes_and_goes(hosts):
     wait_until(lambda: ours.stats()["tcp_sockets"] == theirs.stats()["tcp_sockets"] == 1)
 
 
+def test_silence_on_both_protocols_reads_as_one_sentence(hosts):
+    near, far, _, _ = hosts
+    far.drop()
+    with near.entered():
+        endpoint = bw.Endpoint("*:0", reply_time="100ms", retries=3)
+    with endpoint, pytest.raises(bw.Unreachable, match="no answer to 4 tries over UDP and TCP; "):
+        endpoint.connect(f"{far.ipv4}:7000")
+
+
 def test_a_refusal_that_does_not_last_is_no_reason_for_tcp(hosts):
     """That is how a listener looks which starts between a client's REQ and its first try of TCP."""
     _, far, ours, theirs = hosts

@@ -344,9 +344,10 @@ class Manager:
             self._feed(session, Input.TIMEOUT)
         elif session.state in DIALLING:
             carrier = self.local.carrier(session.route)
-            tries = f"{session.retries + 1} tries{self._fallback.postscript(session, carrier)}"
+            tries = f"{session.retries + 1} tries"
             media = dict.fromkeys(self.local.carrier(route).medium for route in session.pending.routes)
             tries += f" over {' and '.join(media)}" if len(media) > 1 else ""
+            tries += self._fallback.postscript(session, carrier)
             tries += f"; is the host up, and {carrier.silence_hint}?"
             text = f"cannot connect to {session.pending.dialled}: no answer to {tries}"
             self._give_up(session, unreachable(text, transient=True))
