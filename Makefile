@@ -22,7 +22,7 @@ demo: build
 
 build: $(VENV)/.base
 	@echo 'Compiling burstwire. The first time, this takes a minute or two.'
-	@$(BIN)/maturin develop --release --locked --quiet
+	@log=$$($(BIN)/maturin develop --release --locked --quiet 2>&1) || { printf '%s\n' "$$log" >&2; exit 1; }
 
 test: build $(VENV)/.test
 	cargo test --locked --profile checked --workspace --exclude burstwire-bindings
