@@ -7,30 +7,17 @@ import struct
 import pytest
 from hypothesis import strategies as st
 
-import burstwire as bw
 from tests.support import wire_v1 as v1
 from tests.support import wire_v2 as v2
 from tests.support.fuzzing import fuzz
 from tests.support.peer import PATIENCE, Local, wait_until
 from tests.support.traffic import MiB, fingerprint, payload
 from tests.support.wire_lane import WITH_TCP, Lane
+from tests.transports.conftest import SECRET
 
-SECRET = b"correct horse battery staple"
 #: Longer than the client's window.
 MESSAGE = payload(MiB + 77)
 CLIENTS = pytest.mark.parametrize("kind", [v1.Client, v2.Client], ids=["clear", "encrypted"])
-
-
-@pytest.fixture
-def endpoint():
-    with bw.Endpoint(secret=SECRET) as endpoint:
-        yield endpoint
-        endpoint._runtime.abort()
-
-
-@pytest.fixture
-def listener(endpoint):
-    return endpoint.listen()
 
 
 @contextlib.contextmanager

@@ -10,21 +10,9 @@ from tests.support import wire_tcp as tcp
 from tests.support import wire_v1 as v1
 from tests.support.peer import PATIENCE, wait_until
 from tests.support.traffic import payload
+from tests.transports.conftest import SECRET
 
-SECRET = b"correct horse battery staple"
 ENCRYPTED = pytest.mark.parametrize("client", [tcp.EncryptingClient], indirect=True)
-
-
-@pytest.fixture
-def endpoint():
-    with bw.Endpoint(secret=SECRET) as endpoint:
-        yield endpoint
-        endpoint._runtime.abort()
-
-
-@pytest.fixture
-def listener(endpoint):
-    return endpoint.listen()
 
 
 @pytest.fixture(params=[tcp.Client, tcp.EncryptingClient])
