@@ -138,6 +138,8 @@ def test_survivors_lose_nothing_while_peers_are_killed(members):
 def test_memory_and_descriptors_stay_flat(members):
     growth = []
     for member, samples in soak(members, SECONDS, KILL_EVERY).items():
+        # The two victims take turns, and a survivor holds more with the one on its own host.
+        samples = samples[::2]
         size = len(samples) // 4
         assert size > 0, "SOAK_SECONDS is too short to show a trend"
         quarters = [samples[start : start + size] for start in range(0, 4 * size, size)]

@@ -15,12 +15,20 @@ COOKIE, PROOF = 254, 255
 WHOLE, BEGIN, PART, ABORT, END, OFFER, MARK = range(1, 8)
 
 
+def _crc_of_byte(crc):
+    for _ in range(8):
+        crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+    return crc
+
+
+# A client answers no ping while it works out a checksum. Bit by bit, a long one can outlast `peer_timeout`.
+_CRC_TABLE = [_crc_of_byte(byte) for byte in range(256)]
+
+
 def crc32c(data):
     crc = 0xFFFFFFFF
     for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+        crc = crc >> 8 ^ _CRC_TABLE[crc & 0xFF ^ byte]
     return crc ^ 0xFFFFFFFF
 
 
