@@ -211,6 +211,15 @@ def test_why_tcp_was_chosen(veth, firewall, why):
     assert_found(found["transport"], "warning", why)
 
 
+def test_a_firewall_that_passes_only_udp(veth):
+    near, far = veth()
+    far.drop("meta l4proto tcp")
+    env = {"BURSTWIRE_SECRET": SECRET}
+    with listening("perf", "--listen", ":7000", prefix=far.command(), env=env):
+        found = doctor(f"{far.ipv4}:7000", prefix=near.command(), env=env)
+    assert_found(found["transport"], "warning", "TCP port cannot be reached: timed out", "firewall")
+
+
 def test_the_path_between_two_hosts(veth):
     near, far = veth(mtu=(9000, 1500), offloads=False)
     env = {"BURSTWIRE_SECRET": SECRET}

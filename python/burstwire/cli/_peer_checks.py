@@ -1,12 +1,14 @@
 """The checks of `burstwire doctor` that connect to a listener. They send it no message."""
 
 import contextlib
+import socket
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import burstwire as bw
 from burstwire._transports import NAMES
+from burstwire.address import parse
 from burstwire.cli import _common
 from burstwire.cli._findings import Finding
 from burstwire.cli._host import Host
@@ -56,7 +58,7 @@ def findings(host: Host, address: str, options: dict[str, Any], timeout: float) 
                 yield Finding("reachability", "ok", f"connected to {connection.peer} in {took:.1f} ms")
                 yield _authentication(options)
                 yield _encryption(connection, options)
-                yield _transport(host, connection)
+                yield _transport(host, connection, timeout)
                 yield _path_mtu(connection)
             finally:
                 with contextlib.suppress(bw.Error):  # the listener may have hung up on a silent client
@@ -86,7 +88,7 @@ def _encryption(connection: "bw.Connection", options: dict[str, Any]) -> Finding
     return Finding("encryption", "warning", summary, advice)
 
 
-def _transport(host: Host, connection: "bw.Connection") -> Finding:
+def _transport(host: Host, connection: "bw.Connection", timeout: float) -> Finding:
     chosen, reasons = connection.transport, connection.stats()["passed_over"]
     better = {name: reasons.get(name) or host.obstacles[name] for name in NAMES[: NAMES.index(chosen)]}
     summary = "; ".join([f"{chosen} was chosen", *(f"not {name}: {why}" for name, why in better.items())])
@@ -103,6 +105,15 @@ def _transport(host: Host, connection: "bw.Connection") -> Finding:
             "Clients that UDP does not reach cannot connect: free that TCP port, or update burstwire there."
         )
         return Finding("transport", "note", f"{summary}; not tcp either: {reasons['tcp']}", advice)
+    if "tcp" not in reasons and chosen == "udp":
+        peer = parse(connection.peer)
+        try:
+            socket.create_connection((peer.host, peer.port), timeout).close()
+        except OSError as error:
+            advice = "It works, but long messages can be faster over TCP: let every firewall pass that too."
+            return Finding(
+                "transport", "warning", f"{summary}; its TCP port cannot be reached: {error}", advice
+            )
     return Finding("transport", "ok", summary)
 
 
