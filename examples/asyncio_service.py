@@ -1,18 +1,21 @@
 """An asyncio service with a task for each client, and twenty clients in another process that check it."""
 
 import asyncio
+import contextlib
 import hashlib
 import sys
 
-from burstwire import aio
+from burstwire import BrokenPipe, PeerLost, aio
 
 CLIENTS, REQUESTS = 20, 200
 
 
 async def answer(conn: aio.Connection) -> None:
-    async with conn:
-        async for request in conn:  # Ends when the client closes.
-            await conn.send(hashlib.sha256(request).digest())
+    # One client's failure must not reach the TaskGroup, which would cancel all the others.
+    with contextlib.suppress(PeerLost, BrokenPipe):
+        async with conn:
+            async for request in conn:  # Ends when the client closes.
+                await conn.send(hashlib.sha256(request).digest())
 
 
 async def serve(listener: aio.Listener) -> None:

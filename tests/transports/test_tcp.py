@@ -78,7 +78,10 @@ def test_silence_on_both_protocols_reads_as_one_sentence(hosts):
     far.drop()
     with near.entered():
         endpoint = bw.Endpoint("*:0", reply_time="100ms", retries=3)
-    with endpoint, pytest.raises(bw.Unreachable, match="no answer to 4 tries over UDP and TCP; "):
+    with (
+        endpoint,
+        pytest.raises(bw.Unreachable, match=r"no answer to 4 tries over UDP and TCP; .*its port open"),
+    ):
         endpoint.connect(f"{far.ipv4}:7000")
 
 

@@ -158,7 +158,8 @@ class Connection:
         """Wait until burstwire in the peer's process holds everything that was sent or started.
 
         The peer's program may not have read it yet. Raises `Timeout`, `BrokenPipe` or `PeerLost`, whose
-        `unconfirmed` attribute is the number of bytes that the peer may lack.
+        `unconfirmed` attribute is the number of bytes that the peer may lack. With no `timeout`, it gives up
+        once the peer has confirmed nothing for `peer_timeout`.
         """
         deadline = deadline_after(timeout)
         self._sends.take_over()

@@ -348,7 +348,7 @@ class Manager:
             media = dict.fromkeys(self.local.carrier(route).medium for route in session.pending.routes)
             tries += f" over {' and '.join(media)}" if len(media) > 1 else ""
             tries += self._fallback.postscript(session, carrier)
-            tries += f"; is the host up, and {carrier.silence_hint}?"
+            tries += f"; is the host up, and {'its port open' if len(media) > 1 else carrier.silence_hint}?"
             text = f"cannot connect to {session.pending.dialled}: no answer to {tries}"
             self._give_up(session, unreachable(text, transient=True))
         else:

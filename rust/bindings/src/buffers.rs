@@ -109,7 +109,7 @@ impl<'py> View<'py> {
             Err(error) if is_refusal(py, &error) => error.value(py).str()?.to_cow()?.into_owned(),
             Err(error) => return Err(error),
         };
-        Err(exception::<PyTypeError>(py, &format!("a receive needs a writable, contiguous buffer: {why}")))
+        Err(exception::<PyTypeError>(py, &format!("this call needs a writable, contiguous buffer: {why}")))
     }
 
     /// For something to send. Unlike any other that leaves this module, it may not be contiguous.

@@ -391,7 +391,8 @@ impl Connection {
     /// Wait until burstwire in the peer's process holds everything that was sent or started.
     ///
     /// The peer's program may not have read it yet. Raises `Timeout`, `BrokenPipe` or `PeerLost`, whose
-    /// `unconfirmed` attribute is the number of bytes that the peer may lack.
+    /// `unconfirmed` attribute is the number of bytes that the peer may lack. With no `timeout`, it gives up
+    /// once the peer has confirmed nothing for `peer_timeout`.
     #[pyo3(signature = (*, timeout = None))]
     fn flush(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
         self.call(py, &mut deadline(timeout), |core, _| Ok(core.flush())).map(drop)
