@@ -17,6 +17,7 @@ import burstwire as bw
 from burstwire.cli import _load
 from burstwire.cli._measure import PROTOCOL, Figures, payloads, percentile
 from tests.cli.support import DEADLINE, assert_failed, assert_succeeded, finish, listening, run, started
+from tests.support import needs
 
 QUICK = ("--duration", "20ms")
 
@@ -59,6 +60,15 @@ def test_it_says_when_other_programs_keep_its_cores_busy(mode):
     assert_succeeded(done)
     assert re.fullmatch(r"Other programs kept the CPU \d+% busy, .*", done.stderr.splitlines()[-1])
     assert json.loads(done.stdout)
+
+
+def test_it_measures_where_the_load_is_hidden():
+    """systemd's `ProcSubset=pid` mounts /proc like this."""
+    needs.require_namespaces()
+    hide = 'mount -t proc -o subset=pid proc /proc && exec "$@"'
+    done = run("perf", "--json", "--duration", "1ms", prefix=["unshare", "--mount", "sh", "-c", hide, "sh"])
+    assert_succeeded(done)
+    assert any(each["available"] for each in json.loads(done.stdout)["transports"])
 
 
 @pytest.mark.parametrize(("cores", "most"), [(1, 0.4), (2, 0.4), (64, 62.4)])
