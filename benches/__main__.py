@@ -1,6 +1,7 @@
 """Measure everything that docs/benchmarks.md shows, or some parts of it."""
 
 import argparse
+import signal
 import sys
 import time
 from pathlib import Path
@@ -67,6 +68,8 @@ def main():
         if not options.no_measure:
             measure(names, options)
         about, reports = results.load(options.file)
+        if missing := [name for name in options.parts if name not in reports]:
+            raise results.Unusable(f"{options.file} has no results of {', '.join(missing)}")
         names = [name for name in names if name in reports]
         if options.write_docs:
             page.write(options.write_docs, about, {name: reports[name] for name in PARTS if name in reports})
@@ -75,6 +78,9 @@ def main():
                 tables.show(reports[name], about["cores"])
     except (results.Unusable, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print(f"Interrupted. The parts that had finished are in {options.file}.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
     print(*machine.in_words(about), sep="\n")
     if failed := [name for name in names if reports[name].failures]:
         sys.exit(f"error: to measure again what failed, run `python -m benches {' '.join(failed)}`")

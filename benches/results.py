@@ -73,5 +73,5 @@ def load(path):
         for part in saved["parts"].values():
             part["results"] = [Result(**each | {"work": Work(**each["work"])}) for each in part["results"]]
         return saved["machine"], {name: Report(**part) for name, part in saved["parts"].items()}
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise Unusable(f"cannot read results from {path}: {error!r}") from None

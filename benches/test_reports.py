@@ -95,14 +95,19 @@ def count_rounds(duel):
     duel.record("table", RATE, {OURS: [duel.report.rounds]})
 
 
-def test_parts_are_saved_and_merged_though_one_fails(tmp_path, monkeypatch):
+@pytest.fixture
+def run(tmp_path, monkeypatch):
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["benches", "--file", str(path), *arguments])
+        monkeypatch.setattr(sys, "argv", ["benches", "--file", str(tmp_path / "saved.json"), *arguments])
         command.main()
 
+    monkeypatch.setattr(command.netns, "restart_in_user_namespace", lambda: None)
+    return run
+
+
+def test_parts_are_saved_and_merged_though_one_fails(tmp_path, monkeypatch, run):
     path, good = tmp_path / "saved.json", Part("test_reports:count_rounds", 1, None)
     monkeypatch.setattr(command, "PARTS", {"a": good, "broken": Part("absent:run", 1, None), "b": good})
-    monkeypatch.setattr(command.netns, "restart_in_user_namespace", lambda: None)
     with pytest.raises(SystemExit, match="python -m benches broken`"):
         run()
     run("b", "--rounds", "2")
@@ -116,6 +121,22 @@ def test_parts_are_saved_and_merged_though_one_fails(tmp_path, monkeypatch):
     results.save(path, about | {"cores": 0}, reports)
     with pytest.raises(SystemExit, match="measured with different cores"):
         run("a")
-    path.write_text("{}")
-    with pytest.raises(SystemExit, match="cannot read results"):
-        run("--no-measure")
+    for text in "{}", '{"parts": []}':
+        path.write_text(text)
+        with pytest.raises(SystemExit, match="cannot read results"):
+            run("--no-measure")
+
+
+def press_ctrl_c(duel):
+    raise KeyboardInterrupt
+
+
+def test_ctrl_c_keeps_the_finished_parts_and_no_other(tmp_path, monkeypatch, capsys, run):
+    parts = {"a": Part("test_reports:count_rounds", 1, None), "b": Part("test_reports:press_ctrl_c", 1, None)}
+    monkeypatch.setattr(command, "PARTS", parts)
+    with pytest.raises(SystemExit, match="130"):
+        run()
+    assert capsys.readouterr().err.endswith(f"had finished are in {tmp_path / 'saved.json'}.\n")
+    run("--no-measure", "a")
+    with pytest.raises(SystemExit, match="has no results of b"):
+        run("--no-measure", "a", "b")
