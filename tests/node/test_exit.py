@@ -147,13 +147,17 @@ conn.isend(bytes(4_000_000))
     assert outcome(tmp_path, source) == DELIVERED
 
 
-def test_a_daemon_thread_that_is_pickling_at_the_exit_ends_quietly(tmp_path):
-    source = """
+@pytest.mark.parametrize("call", ["send_object", "send_many", "send_parts", "send_frames"])
+def test_a_daemon_thread_that_is_pickling_or_iterating_at_the_exit_ends_quietly(tmp_path, call):
+    source = f"""
 class Slow:
     def __reduce__(self):
         inside.set()
         while True:
             time.sleep(0.0001)
+
+    def __iter__(self):
+        yield self.__reduce__()
 
 class Lingering:
     def __del__(self, sleep=time.sleep):
@@ -161,7 +165,7 @@ class Lingering:
 
 report()
 inside, sys.lingering = threading.Event(), Lingering()
-threading.Thread(target=conn.send_object, args=[Slow()], daemon=True).start()
+threading.Thread(target=conn.{call}, args=[Slow()], daemon=True).start()
 inside.wait()
 """
     assert outcome(tmp_path, source) == DELIVERED
@@ -211,6 +215,47 @@ def test_a_destructor_that_runs_after_the_close_is_told_so(tmp_path):
     status, output, errors = life.run(tmp_path, source)
     assert (status, errors) == (0, "")
     assert [line.split()[-1] for line in output.splitlines()] == ["closed", "closed", "down"]
+
+
+def test_a_daemon_thread_that_is_freeing_a_buffer_at_the_exit_ends_quietly(tmp_path):
+    """With no GIL it hands its turn to the polling thread, for which a late destructor must not wait."""
+    source = """
+        import os, sys, threading, time, burstwire as bw
+
+        class Slow(bytearray):
+            def __del__(self):
+                freeing.set()
+                closed.wait()
+                spinning.set()
+                while True:
+                    pass
+
+        class Late:
+            def __del__(self, write=os.write):
+                write(1, b"%d" % self.transfer.done())
+
+        def free():
+            global transfer
+            transfer = conn.irecv_into(Slow(1))
+            transfer.cancel()
+
+        def poll():
+            while True:
+                transfer.done()
+
+        freeing, closed, spinning = (threading.Event() for _ in range(3))
+        with bw.Endpoint("127.0.0.1:0") as endpoint, endpoint.listen() as listener:
+            conn = endpoint.connect(listener.address)
+            threading.Thread(target=free, daemon=True).start()
+            freeing.wait()
+        threading.Thread(target=poll, daemon=True).start()
+        closed.set()
+        spinning.wait()
+        time.sleep(0.1)
+        sys.late = Late()
+        sys.late.transfer = transfer
+    """
+    assert life.run(tmp_path, source) == (0, "1", "")
 
 
 def test_an_event_loop_in_a_daemon_thread_ends_quietly(tmp_path):

@@ -2,8 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
+use std::hint::black_box;
 use std::marker::PhantomData;
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::{ManuallyDrop, MaybeUninit, transmute};
 
 use burstwire_core::Target;
 use burstwire_core::aligned::cache;
@@ -19,7 +20,7 @@ use pyo3::ffi::PyBytes_AsString as bytes_start;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 
-use crate::objects::{exception, try_int};
+use crate::objects::{exception, surviving_exit, try_int};
 use crate::{dlpack, pointers};
 
 /// An export. While it lasts, the object cannot move or free the memory. Those that leave this module are
@@ -309,10 +310,14 @@ unsafe impl SendBuffer for Parts {
     }
 }
 
+/// An export may hold the last reference to its object, and then this runs the object's destructor.
 impl Drop for Export {
     fn drop(&mut self) {
-        // SAFETY: this is the only place that drops the view.
-        Python::attach(|_| unsafe { ManuallyDrop::drop(&mut self.0) });
+        type Release = unsafe extern "C-unwind" fn(*mut ffi::Py_buffer);
+        // SAFETY: it is a C function with that signature.
+        let release = unsafe { transmute::<*const (), Release>(black_box(ffi::PyBuffer_Release as _)) };
+        // SAFETY: this is the only place that releases the view.
+        Python::attach(|_| surviving_exit(|| unsafe { release(self.0.raw()) }));
     }
 }
 

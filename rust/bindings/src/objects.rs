@@ -3,8 +3,11 @@
 //! PyO3's own conversions panic when memory runs out, and its lazily built exceptions then abort the process.
 #![allow(unsafe_code)]
 
+use std::hint::black_box;
+use std::mem::transmute;
+
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyString};
+use pyo3::types::{PyIterator, PyList, PyString};
 use pyo3::{PyTypeInfo, ffi};
 
 pub fn int(py: Python<'_>, value: u64) -> PyResult<Bound<'_, PyAny>> {
@@ -66,8 +69,37 @@ fn call_with<'py>(
     unsafe extern "C-unwind" {
         fn PyObject_CallFunctionObjArgs(function: *mut ffi::PyObject, ...) -> *mut ffi::PyObject;
     }
-    /// At its end, Python before 3.14 unwinds a daemon thread that asks for the GIL, and that aborts the process
-    /// when it reaches PyO3. So the thread stands still here, as it does in later versions.
+    let end = std::ptr::null_mut::<ffi::PyObject>();
+    let second = second.map_or(end, Bound::as_ptr);
+    // SAFETY: as in `int`. The objects are alive, and a null ends the arguments.
+    unsafe {
+        let result =
+            surviving_exit(|| PyObject_CallFunctionObjArgs(function.as_ptr(), first.as_ptr(), second, end));
+        Bound::from_owned_ptr_or_err(function.py(), result)
+    }
+}
+
+/// The items of one of the program's iterators, in which a daemon thread may be waiting at the exit.
+#[inline]
+pub fn items(iterator: Bound<'_, PyIterator>) -> impl Iterator<Item = PyResult<Bound<'_, PyAny>>> {
+    type Next = unsafe extern "C-unwind" fn(*mut ffi::PyObject) -> *mut ffi::PyObject;
+    // SAFETY: it is a C function with that signature.
+    let next = unsafe { transmute::<*const (), Next>(black_box(ffi::PyIter_Next as _)) };
+    std::iter::from_fn(move || {
+        let py = iterator.py();
+        // SAFETY: the thread is attached, and the call gives a new reference or null.
+        let item = unsafe { Bound::from_owned_ptr_or_opt(py, surviving_exit(|| next(iterator.as_ptr()))) };
+        item.map(Ok).or_else(|| PyErr::take(py).map(Err))
+    })
+}
+
+/// Makes a "C-unwind" call that can run the program's code.
+///
+/// At its end, Python before 3.14 unwinds a daemon thread that asks for the GIL, and that aborts the process when it
+/// reaches PyO3. So the thread stands still here, as it does in later versions. A function that PyO3 has declared as
+/// never unwinding must pass through `black_box`, or the optimiser would remove the guard.
+#[inline(always)]
+pub fn surviving_exit<T>(call: impl FnOnce() -> T) -> T {
     struct StandStill;
     impl Drop for StandStill {
         fn drop(&mut self) {
@@ -76,14 +108,10 @@ fn call_with<'py>(
             }
         }
     }
-    let (end, guard) = (std::ptr::null_mut::<ffi::PyObject>(), StandStill);
-    // SAFETY: as in `int`. The objects are alive, and a null ends the arguments.
-    unsafe {
-        let second = second.map_or(end, Bound::as_ptr);
-        let result = PyObject_CallFunctionObjArgs(function.as_ptr(), first.as_ptr(), second, end);
-        std::mem::forget(guard);
-        Bound::from_owned_ptr_or_err(function.py(), result)
-    }
+    let guard = StandStill;
+    let result = call();
+    std::mem::forget(guard);
+    result
 }
 
 pub fn imported<'py>(py: Python<'py>, module: &str, name: &str) -> PyResult<Bound<'py, PyAny>> {

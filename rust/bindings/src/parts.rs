@@ -11,6 +11,7 @@ use crate::batches::is_inert;
 use crate::blocking::give_way;
 use crate::buffers::{Message, Parts};
 use crate::connection::Connection;
+use crate::objects::items;
 
 /// How many parts are taken before others may run.
 pub const BATCH: usize = 1024;
@@ -30,9 +31,9 @@ impl Gathering {
         bufs: &Bound<'_, PyAny>,
         try_send: impl FnOnce(&[&[u8]]) -> bool,
     ) -> PyResult<Option<Self>> {
-        let mut rest = bufs.try_iter()?;
+        let rest = bufs.try_iter()?;
         let first =
-            rest.by_ref().take(BATCH).map(|part| Message::new(&part?)).collect::<PyResult<Vec<_>>>()?;
+            items(rest.clone()).take(BATCH).map(|part| Message::new(&part?)).collect::<PyResult<Vec<_>>>()?;
         let is_complete = first.len() < BATCH;
         if is_complete && try_send(&first.iter().map(Message::bytes).collect::<Vec<_>>()) {
             return Ok(None);
@@ -64,9 +65,9 @@ impl Gathering {
         if !has_headroom(0) {
             return Err(connection.error(py, &Error::NoMemory(size as usize)));
         }
-        let Some(mut rest) = self.rest.take().map(|rest| rest.into_bound(py)) else { return Ok(()) };
+        let Some(rest) = self.rest.take().map(|rest| rest.into_bound(py)) else { return Ok(()) };
         let before = self.count;
-        rest.by_ref().take(BATCH).try_for_each(|part| self.push(py, Message::new(&part?)?))?;
+        items(rest.clone()).take(BATCH).try_for_each(|part| self.push(py, Message::new(&part?)?))?;
         self.rest = (self.count - before == BATCH as u64).then(|| rest.unbind());
         Ok(())
     }

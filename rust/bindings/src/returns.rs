@@ -79,7 +79,9 @@ fn in_turn(drop_all: impl FnOnce()) {
     // Python hands a mutex straight to a waiting thread, which a fork or the exit may then take away. So a child
     // makes its own, and the exit does without.
     static TURN: Mutex<Option<Local<Arc<PyMutex<()>>>>> = Mutex::new(None);
-    if crate::errors::has_exit_begun() {
+    // SAFETY: the call has no preconditions.
+    #[expect(unsafe_code, reason = "PyO3 has no safe way to ask")]
+    if unsafe { pyo3::ffi::Py_IsFinalizing() } != 0 {
         return drop_all();
     }
     let turn = {
