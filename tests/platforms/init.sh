@@ -17,6 +17,8 @@ printf '127.0.0.1 localhost guest\n::1 localhost\n' >/etc/hosts
 ip link set lo up
 
 python3 -c 'import mmap, platform as p; print(p.platform(), "with pages of", mmap.PAGESIZE, "bytes")'
+# Without bytecode, all the ranks of a group would compile these at once.
+python3 -c 'import burstwire, cloudpickle, hypothesis.strategies, numpy.random, numpy.testing, pytest'
 cd /work && sh /command
 echo "The command ended with status $?"
 poweroff -f
