@@ -1,4 +1,7 @@
-"""The parts of a whole run, in order. Their rounds and durations keep it under a quarter of an hour."""
+"""The parts of a whole run, in order.
+
+A part that claims leads has five rounds, so that the ranges of two equal libraries overlap in 99 runs of 100.
+"""
 
 import pkgutil
 from typing import NamedTuple
@@ -31,16 +34,16 @@ PARTS = {
     "messages": _rows(5, 0.08, "host-*", "veth-*", "sleeping-*", "limit-*", "burst-*", "one-core", "idle-*"),
     "sizes": _rows(3, 0.05, "sweep-*"),
     "all_reduce": Part("groups:run_all_reduce", 5, 0.08),
-    "torch": Part("groups:run_torch", 3, 0.15),
-    "objects": Part("objects:run", 3, 0.25),
+    "torch": Part("groups:run_torch", 5, 0.15),
+    "objects": Part("objects:run", 5, 0.25),
     "tls": Part("tls:run", 5, 0.15),
-    "asyncio": Part("aio:run", 3, 0.08),
-    "paths": _rows(3, 0.08, "capped-*", "lossy-*", "far-*"),
-    "connections": _rows(3, 0.08, "connect-*", "selector-*"),
-    "crowds": Part("crowds:run", 3, 0.25),
+    "asyncio": Part("aio:run", 5, 0.08),
+    "paths": _rows(5, 0.08, "capped-*", "lossy-*", "far-*"),
+    "connections": _rows(5, 0.08, "connect-*", "selector-*"),
+    "crowds": Part("crowds:run", 5, 0.25),
     "release": _rows(5, 0.05, "release-*"),
-    "collectives": Part("groups:run_collectives", 3, 0.05),
-    "dask": Part("dask_comm:run", 3, 0.15),
+    "collectives": Part("groups:run_collectives", 5, 0.05),
+    "dask": Part("dask_comm:run", 5, 0.15),
     "death": Part("death:run", 5, None),
     "scale": Part("scale:run", 1, None),
 }

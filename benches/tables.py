@@ -7,7 +7,7 @@ from burstwire.cli import _load
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 #: With fewer rounds, a range says too little about the noise, and a lead gets a question mark.
-ENOUGH_ROUNDS = 3
+ENOUGH_ROUNDS = 5
 
 
 def number(value):

@@ -31,12 +31,15 @@ def last_line(*found):
         (RATE, [1, 5, 10], "5 M/s (level)"),
         (RATE, [10.1, 20, 30], "20 M/s (level)"),
         (RATE, [9.7, 9.7, 9.7], "9.7 M/s (level)"),
-        (RATE, [5], "5 M/s (2.0x?)"),
     ],
 )
 def test_a_lead_is_claimed_only_beyond_the_noise(work, theirs, cell):
-    result = Result("table", work, {OURS: [10, 10, 10.1], "peer": theirs})
+    result = Result("table", work, {OURS: [10] * 4 + [10.1], "peer": theirs})
     assert last_line(result) == f"| {work.title} | 10 {work.unit} | {cell} |"
+
+
+def test_a_lead_from_few_rounds_is_in_doubt():
+    assert last_line(Result("table", RATE, {OURS: [10] * 4, "peer": [5] * 4})).endswith("(2.0x?) |")
 
 
 def test_peers_are_not_compared_with_each_other():
@@ -45,7 +48,7 @@ def test_peers_are_not_compared_with_each_other():
 
 def test_a_table_of_leads_has_a_column_for_each_size():
     found = [
-        Result("table", TIME._replace(column=column), {OURS: [2] * 3, "peer": [theirs] * 3})
+        Result("table", TIME._replace(column=column), {OURS: [2] * 5, "peer": [theirs] * 5})
         for column, theirs in (("short", 4), ("long", 1))
     ]
     assert last_line(*found) == "| time | 2.0x | **0.5x** |"
