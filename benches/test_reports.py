@@ -25,9 +25,9 @@ def last_line(*found):
 @pytest.mark.parametrize(
     ("work", "theirs", "cell"),
     [
-        (RATE, [1, 5, 9], "5 M/s (2.0x)"),
-        (TIME, [1, 5, 9], "**5 µs (0.5x)**"),
-        (TIME, [11, 200, 300], "200 µs (20x)"),
+        (RATE, [1, 5, 5, 5, 9], "5 M/s (2.0x)"),
+        (TIME, [1, 5, 5, 5, 9], "**5 µs (0.5x)**"),
+        (TIME, [11, 200, 200, 200, 300], "200 µs (20x)"),
         (RATE, [1, 5, 10], "5 M/s (level)"),
         (RATE, [10.1, 20, 30], "20 M/s (level)"),
         (RATE, [9.7, 9.7, 9.7], "9.7 M/s (level)"),
