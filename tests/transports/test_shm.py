@@ -124,3 +124,25 @@ def test_any_traffic_counts_as_life(spawn, isolated, busy):
             return "silent" in str(error)
 
     wait_until(is_lost)
+
+
+def test_with_no_spin_time_a_receive_gives_its_core_up(spawn):
+    """A reply comes within a microsecond, so even the briefest spin would catch nearly every one."""
+
+    def switches():
+        used = resource.getrusage(resource.RUSAGE_THREAD)
+        return used.ru_nvcsw + used.ru_nivcsw
+
+    def echo(conn):
+        for message in conn:
+            conn.send(message)
+
+    server, count = spawn(), 20_000
+    listener = server.run(bw.listen, "127.0.0.1:0", spin_time=0)
+    with bw.connect(listener.address, spin_time=0) as conn:
+        server.start(echo, listener.accept(timeout=server.patience))
+        before = switches()
+        for _ in range(count):
+            conn.send(b"ping")
+            conn.recv()
+        assert switches() - before > count / 100

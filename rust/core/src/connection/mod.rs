@@ -46,6 +46,7 @@ pub struct Connection {
     mtu: AtomicUsize,
     /// How spinning has gone for the tasks that use the connection.
     pub spins: History,
+    may_spin: bool,
 }
 
 impl Connection {
@@ -62,6 +63,7 @@ impl Connection {
         Self {
             outgoing: FairMutex::new(Outgoing::new(sender, writer)),
             incoming: FairMutex::new(Incoming::new(receiver, reader, read_ahead)),
+            may_spin: link.entry().hub.spin_time > 0,
             mtu: link.mtu().unwrap_or(0).into(),
             link,
             terms,
@@ -91,11 +93,12 @@ impl Connection {
     }
 
     /// Moves short messages that are ready to `target`, up to `limit`, and returns how many. With `glance`, it
-    /// may spin very briefly for the first. It never fails: the operations say what is wrong.
+    /// may spin very briefly for the first, unless `spin_time` is 0. It never fails: the operations say what
+    /// is wrong.
     #[inline(always)]
     pub fn try_receive(&self, target: &mut impl Target, limit: usize, glance: bool) -> usize {
         let Some(mut incoming) = self.incoming.try_lock() else { return 0 };
-        let count = incoming.try_receive(target, limit, glance);
+        let count = incoming.try_receive(target, limit, glance && self.may_spin);
         if incoming.readiness.is_shown() && count > 0 {
             self.show_readiness(&mut incoming);
         }

@@ -155,7 +155,7 @@ impl<'a> Host<'a> {
                 if finished % 8 == 0 {
                     self.turn.pause(Pause::Moved).await;
                 }
-            } else if glances < GLANCES && has_own_core() {
+            } else if glances < GLANCES && self.turn.group.mesh.spin_time > 0 && has_own_core() {
                 glances += 1;
                 std::hint::spin_loop();
             } else {
