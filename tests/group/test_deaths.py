@@ -1,5 +1,6 @@
 """A rank that dies, leaves or is interrupted raises on the others, and they go on together."""
 
+import functools
 import os
 import threading
 
@@ -109,6 +110,26 @@ def test_a_grid_recovers_if_each_rank_aborts_its_subgroups_first(ranks):
         return group.shrink().size
 
     assert [job.result() for job in ranks(4, peer_timeout=3).start(work)[:3]] == [3] * 3
+
+
+@pytest.mark.parametrize("options", [{}, {"transport": "udp"}], ids=["one host", "a host each"])
+def test_nobody_waits_in_a_subgroup_for_a_rank_whose_split_has_failed(ranks, options):
+    """A death can fail a collective on one survivor after it has succeeded on another."""
+
+    def gather_and_fail(group, *args, **kwargs):
+        bw.Group.all_gather(group, *args, **kwargs)
+        raise bw.PeerLost("as if a rank had died at the last moment")
+
+    def work(group):
+        if group.rank == 0:
+            group.all_gather = functools.partial(gather_and_fail, group)
+        try:
+            with group.split(0) as half:
+                half.barrier()
+        except bw.PeerLost as lost:
+            return lost.ranks, group.shrink().size
+
+    assert ranks(3, **options).run(work) == [([], 3), ([0], 3), ([0], 3)]
 
 
 @pytest.mark.parametrize("how", ["close", "abort", "exit"])

@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 
+import burstwire as bw
 from tests.soak.styles import PATIENCE
 from tests.support.traffic import KiB
 
@@ -14,6 +15,17 @@ PAUSE = 0.1
 
 def _part(rank, number, length):
     return np.arange(length, dtype=np.int32) * (rank + 1) + number
+
+
+def _use_a_subgroup(group):
+    with group.split(group.rank % 2, timeout=PATIENCE) as half:
+        try:
+            members = half.all_gather_object(group.rank, timeout=PATIENCE)
+        except bw.PeerLost:
+            # That error has the subgroup's numbers, and may name a survivor. This one names the dead rank.
+            group.barrier(timeout=PATIENCE)
+            raise
+    assert members == [*range(group.rank % 2, group.size, 2)]
 
 
 def rounds(group, wants_to_stop):
@@ -36,9 +48,8 @@ def rounds(group, wants_to_stop):
         send.wait(timeout=PATIENCE)
         assert (total == parts[left]).all()
 
-        if number % 10 == 0:
-            with group.split(group.rank % 2, timeout=PATIENCE) as half:
-                assert half.all_gather_object(group.rank, timeout=PATIENCE) == [*ranks[group.rank % 2 :: 2]]
+        if number % 2 == 0:
+            _use_a_subgroup(group)
 
         votes = group.all_gather_object(wants_to_stop(), timeout=PATIENCE)
         yield

@@ -93,12 +93,21 @@ class Group(_core.Group):
         except (TypeError, OverflowError):
             self._refuse()
             raise ValueError(f"color={color!r} and key={key!r} must be integers of 64 bits") from None
-        table = own * self.size
-        self.all_gather(table, own, timeout=timeout)
+        table, name = own * self.size, f"split {self._splits + 1} {own[1]}"
+        try:
+            self.all_gather(table, own, timeout=timeout)
+        except (TypeError, ValueError):
+            raise  # No rank has a subgroup then, and the name may be used again.
+        except BaseException:
+            # The call may have succeeded on other ranks, which must not wait for this one in the subgroup.
+            if color is not None:
+                with suppress(Error):
+                    self._subgroup(name, [self.rank]).abort()
+            raise
         self._splits += 1
         alike = [rank for rank in range(self.size) if table[3 * rank : 3 * rank + 2] == own[:2]]
         ranks = sorted(alike, key=lambda rank: table[3 * rank + 2])
-        return None if color is None else self._subgroup(f"split {self._splits} {own[1]}", ranks)
+        return None if color is None else self._subgroup(name, ranks)
 
     def shrink(self, *, timeout: float | None = None) -> Self:
         """Close this group, and return a new one of the ranks that are still alive.
