@@ -71,6 +71,9 @@ def fail_each_allocation(transport, face):
     loop, conn = asyncio.new_event_loop(), aio.Connection(near) if face == "asyncio" else near
     selector = aio.Selector() if face == "asyncio" else bw.Selector()
     selector.register(conn)
+    if face == "asyncio":
+        # The first wait calls the loop's `add_reader`, in which CPython 3.11 loses a `MemoryError` of its own.
+        loop.run_until_complete(conn.flush())
     failures = 0
     for nth, size in itertools.product(range(40), SIZES):
         fail = Failing(nth, loop)

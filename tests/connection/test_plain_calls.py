@@ -18,7 +18,7 @@ def pair(request):
 def test_they_keep_their_signatures_and_docs():
     assert str(inspect.signature(bw.Connection.send)) == "(self, /, buf, *, timeout=None)"
     assert str(inspect.signature(bw.Connection.recv)) == "(self, /, *, timeout=None)"
-    assert bw.Connection.recv.__doc__.startswith("Receive the next message")
+    assert bw.Connection.recv.__doc__.startswith("Wait for the next message")
 
 
 def test_every_way_of_calling_works(pair):

@@ -102,9 +102,7 @@ def test_everything_public_has_a_true_signature(name):
             assert not {"args", "kwargs"} & parameters.keys(), path
 
 
-def test_the_fast_methods_keep_their_help():
-    assert str(inspect.signature(bw.Connection.send)) == "(self, /, buf, *, timeout=None)"
-    assert str(inspect.signature(bw.Connection.recv)) == "(self, /, *, timeout=None)"
+def test_the_walk_reaches_native_methods_and_properties():
     assert {"Connection.send", "Group.all_reduce", "SendRing.head"} < {
         path for path, *_ in surface("burstwire")
     }
