@@ -72,7 +72,7 @@ def fail_each_allocation(transport, face):
     selector = aio.Selector() if face == "asyncio" else bw.Selector()
     selector.register(conn)
     if face == "asyncio":
-        # The first wait calls the loop's `add_reader`, in which CPython 3.11 loses a `MemoryError` of its own.
+        # The first wait calls the loop's `add_reader`, in which CPython 3.11 can lose a `MemoryError`.
         loop.run_until_complete(conn.flush())
     failures = 0
     for nth, size in itertools.product(range(40), SIZES):
