@@ -111,3 +111,22 @@ def list_threads_after_logging():
 
 def test_threading_does_not_list_a_manager_that_has_ended(spawn):
     spawn().run(list_threads_after_logging)
+
+
+def test_a_connection_that_comes_as_the_listener_closes_does_not_end_cleanly():
+    """The manager sets it up just after the closing thread has counted none, and nobody can accept it."""
+    listener, is_set_up = bw.listen("127.0.0.1:0"), threading.Event()
+    runtime, deliver = listener._runtime, listener._backlog.established
+
+    def deliver_late(connection):
+        is_set_up.set()
+        wait_until(lambda: runtime._has_closed_connections)
+        with runtime.lock:
+            deliver(connection)
+
+    listener._backlog.established, runtime.stats = deliver_late, lambda: {"connections": 0}
+    client = bw.connect(listener.address)
+    assert is_set_up.wait(PATIENCE)
+    listener.close()
+    with pytest.raises(bw.PeerLost):
+        client.recv(timeout=PATIENCE)

@@ -247,7 +247,8 @@ class Runtime:
             self.services.close()
             if self.stats()["connections"]:
                 return
-            self.closed = True
+            # A connection that the manager is setting up just now can never be accepted.
+            self.begin_close(clean=False)
         with suppress(Error):  # The manager has warned of whatever was unconfirmed.
             self.close()
 
