@@ -11,7 +11,8 @@ PROGRAM = """
 import os, time, burstwire as bw
 
 def held():
-    return len(os.listdir("/proc/self/fd")) + len(os.listdir("/proc/self/task"))
+    # The folder's links count the threads. A listing can skip live ones while another ends.
+    return len(os.listdir("/proc/self/fd")) + os.stat("/proc/self/task").st_nlink
 
 def talk(listener):
     with bw.connect(listener.address.replace("127.0.0.1", "localhost"), private_data=b"new") as client:

@@ -15,14 +15,14 @@ from tests.support.peer import PATIENCE, ROOT
 
 def held():
     """The numbers of this process's descriptors and threads."""
-    return usage.descriptors(), len(os.listdir("/proc/self/task"))
+    return usage.descriptors(), usage.threads()
 
 
 def wait_until_held(wanted):
     deadline = time.monotonic() + PATIENCE
-    while held() != wanted and time.monotonic() < deadline:
+    while (now := held()) != wanted and time.monotonic() < deadline:
         time.sleep(0.0002)
-    assert held() == wanted, f"(descriptors, threads) went from {wanted} to {held()}"
+    assert now == wanted, f"(descriptors, threads) went from {wanted} to {now}"
 
 
 @contextlib.contextmanager

@@ -9,6 +9,15 @@ def descriptors():
     return len(os.listdir("/proc/self/fd"))
 
 
+def threads():
+    """The kernel's own count. A listing of /proc/self/task can skip live threads while another one ends."""
+    return _status("Threads")
+
+
+def _status(name):
+    return int(Path("/proc/self/status").read_text().split(f"\n{name}:")[1].split()[0])
+
+
 def resident():
     """Bytes of memory, shared mappings included."""
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -19,7 +28,7 @@ def peak_growth(action):
     Path("/proc/self/clear_refs").write_text("5")
     before = resident()
     action()
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 - before
+    return _status("VmHWM") * 1024 - before
 
 
 def cpu_share(function, *args):

@@ -32,8 +32,8 @@ def resources(kind):
     """This process's queue pairs or memory regions, as the kernel lists them."""
     listing = subprocess.check_output(["rdma", "-j", "resource", "show", kind])
     # Its "pid" is the thread that made the resource.
-    threads = os.listdir("/proc/self/task")
-    return [entry for entry in json.loads(listing or "[]") if str(entry.get("pid")) in threads]
+    entries = json.loads(listing or "[]")
+    return [entry for entry in entries if Path(f"/proc/self/task/{entry.get('pid')}").exists()]
 
 
 def pinned():
