@@ -43,6 +43,9 @@ def test_a_timeout_a_cancel_and_a_short_buffer_lose_nothing(ranks):
     def first(group):
         with pytest.raises(bw.Timeout, match="waiting for rank 0 to send a message with tag 0"):
             group.recv_into(bytearray(5), 0, timeout=0.01)
+        with pytest.raises(bw.Timeout, match="waiting for any rank to send a message with tag 7"):
+            (receive := group.irecv_into(bytearray(5), tag=7)).wait(timeout=0.01)
+        assert receive.cancel()
         assert group.irecv_into(bytearray(5), 0).cancel()
 
     def second(group):

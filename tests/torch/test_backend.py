@@ -302,6 +302,15 @@ def test_a_timeout_is_an_error_of_both_libraries(rank):
     dist.barrier()
 
 
+@on_every_rank
+def test_the_timeout_of_a_receive_names_the_sender(rank):
+    group = dist.new_group(timeout=BRIEF)
+    if rank == 0:
+        with pytest.raises(bw.Timeout, match="waiting for rank 1 to send a message with tag 3"):
+            dist.recv(of(rank), 1, group, tag=3)
+    dist.barrier()
+
+
 def test_destroy_and_init_again(processes, tmp_path):
     def live(rank):
         # The store outlives the groups, as torchrun's does.

@@ -28,7 +28,7 @@ type Given<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 /// A subgroup has rank numbers of its own, so a loss also gives those by which the user knows the processes.
 #[cold]
-fn error_in(py: Python<'_>, group: &core::Group, mut error: Error) -> PyErr {
+pub fn error_in(py: Python<'_>, group: &core::Group, mut error: Error) -> PyErr {
     let members = group.members();
     if let Error::Lost { ranks, text } = &mut error
         && ranks.iter().any(|&rank| usize::from(members[rank]) != rank)

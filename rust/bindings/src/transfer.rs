@@ -16,7 +16,7 @@ use crate::arguments::Seconds;
 use crate::blocking::{block, deadline};
 use crate::buffers::Unfilled;
 use crate::connection::Connection;
-use crate::errors::{own, to_exception};
+use crate::errors::own;
 use crate::green::{self, Hub};
 use crate::group;
 use crate::objects::{call, imported, text};
@@ -164,9 +164,10 @@ impl Transfer {
     #[pyo3(signature = (*, timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyAny>> {
         let Some(task) = self.task() else { return self.on_connection().wait(py, timeout) };
-        group::wait_for(py, task, &mut deadline(timeout))?
-            .map_err(|error| to_exception(py, &error, "group"))?;
-        group::result_of(py, own(py, task, "group")?).map(Bound::unbind)
+        let waited = group::wait_for(py, task, &mut deadline(timeout))?;
+        let task = own(py, task, "group")?;
+        waited.map_err(|cause| group::error_in(py, task.group(), py.detach(|| task.explain(cause))))?;
+        group::result_of(py, task).map(Bound::unbind)
     }
 
     /// Return whether `wait` would return or raise at once.

@@ -123,6 +123,12 @@ impl Task {
         }
     }
 
+    /// The error of a wait that has ended in `cause`, while the task goes on.
+    pub fn explain(&self, cause: burstwire_core::Error) -> Error {
+        let Work::Tagged(request) = self.work else { return cause.into() };
+        self.group.mesh.change(|state| state.mail.explain(request, cause))
+    }
+
     /// Stops a tagged send or receive if it can. Returns whether it has ended without taking effect.
     pub fn cancel(&self) -> bool {
         let Work::Tagged(request) = self.work else { return false };
@@ -141,7 +147,9 @@ impl Task {
                     .ok();
             }
             Work::Collective => {}
-            Work::Tagged(request) => group.mesh.change(|state| state.mail.give_up(*request, cause)),
+            Work::Tagged(request) => {
+                group.mesh.change(|state| state.mail.cancel(*request, state.mail.explain(*request, cause)))
+            }
             Work::Shrink => {
                 let is_interrupted = cause == burstwire_core::Error::Interrupted;
                 group.mesh.change(|state| state.abandon_shrink(group.context, cause));

@@ -417,10 +417,9 @@ impl Mail {
         Ok(())
     }
 
-    /// Ends a request so that a send delivers nothing and a receive loses nothing. Nothing uses its memory afterwards.
-    /// Cancels the request of a blocking call whose wait has ended in `cause`.
-    pub fn give_up(&mut self, number: u64, cause: CoreError) {
-        let error = match self.requests.get(&number) {
+    /// The error of a wait for this request that has ended in `cause`. A timeout says who was awaited.
+    pub fn explain(&self, number: u64, cause: CoreError) -> Error {
+        match self.requests.get(&number) {
             Some(request @ Request { channel: Channel::Tag(tag), peer, members, .. })
                 if cause == CoreError::Timeout =>
             {
@@ -429,10 +428,10 @@ impl Mail {
                 Error::Timeout(format!("timed out waiting for {whom} {what} a message with tag {tag}"))
             }
             _ => cause.into(),
-        };
-        self.cancel(number, error);
+        }
     }
 
+    /// Ends a request so that a send delivers nothing and a receive loses nothing. Nothing uses its memory afterwards.
     pub fn cancel(&mut self, number: u64, error: Error) {
         let Some(&Request { context, channel, peer, stage, .. }) = self.requests.get(&number) else { return };
         let key = key(context, channel);
