@@ -125,9 +125,10 @@ impl<'py> View<'py> {
         // SAFETY: the thread is attached and the object is alive.
         if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 && !dlpack::is_offered(object)? {
             let kind = object.get_type().name()?;
-            let hint =
-                if kind == "str" { "; encode it first, or use send_object" } else { "; use send_object" };
-            let message = format!("a message must be a bytes-like object, not {kind}{hint}");
+            let cure = if kind == "str" { "encode it first" } else { "make it an array" };
+            let message = format!(
+                "a message must be a bytes-like object, not {kind}; {cure}, or on a connection use send_object"
+            );
             return Err(exception::<PyTypeError>(py, &message));
         }
         let view = Self::of_any_layout(object, ffi::PyBUF_SIMPLE)?;
