@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import pickle
 import threading
+import time
 
 import pytest
 
@@ -128,6 +129,16 @@ def test_a_message_that_another_call_has_begun_is_not_lost(world, first):
     near, far = world.pair(secret="sesame", window=WINDOW, read_ahead=0)
     size = world.scaled(32 * LONG) + LONG
     sending = world.far.start(lambda conn: [send_parcel(conn, size, seed) for seed in range(2)], far)
+
+    def receive_in_short_tries():
+        deadline = time.monotonic() + 3 * world.patience
+        while time.monotonic() < deadline:
+            with contextlib.suppress(bw.Timeout):
+                return near.recv_object(timeout=0.001)
+            if sending.done():
+                sending.result()
+        pytest.fail(f"it has not arrived: MTU {far.mtu}, sender {far.stats()}, receiver {near.stats()}")
+
     for seed in range(2):
         length = near.next_size()
         if first == "select":
@@ -137,10 +148,7 @@ def test_a_message_that_another_call_has_begun_is_not_lost(world, first):
         else:
             with pytest.raises(bw.Timeout):
                 getattr(near, first)(*[bytearray(length)] * (first == "recv_into"), timeout=0)
-        while True:
-            with contextlib.suppress(bw.Timeout):
-                check_parcel(near.recv_object(timeout=0.001), size, seed)
-                break
+        check_parcel(receive_in_short_tries(), size, seed)
     sending.result()
 
 
