@@ -1,5 +1,7 @@
 """The end of a process: a normal one delivers, and a crash delivers and is then told apart."""
 
+import itertools
+
 import pytest
 
 import burstwire as bw
@@ -147,8 +149,15 @@ conn.isend(bytes(4_000_000))
     assert outcome(tmp_path, source) == DELIVERED
 
 
-@pytest.mark.parametrize("call", ["send_object", "send_many", "send_parts", "send_frames"])
-def test_a_daemon_thread_that_is_pickling_or_iterating_at_the_exit_ends_quietly(tmp_path, call):
+@pytest.mark.parametrize(
+    ("call", "keyword"),
+    [
+        ("send_object", "yield"),
+        *itertools.product(["send_many", "send_parts", "send_frames"], ["yield", "return"]),
+    ],
+)
+def test_a_daemon_thread_that_is_pickling_or_iterating_at_the_exit_ends_quietly(tmp_path, call, keyword):
+    """With `yield` the thread is in the iterator's `__next__`, and with `return` still in `__iter__`."""
     source = f"""
 class Slow:
     def __reduce__(self):
@@ -157,7 +166,7 @@ class Slow:
             time.sleep(0.0001)
 
     def __iter__(self):
-        yield self.__reduce__()
+        {keyword} self.__reduce__()
 
 class Lingering:
     def __del__(self, sleep=time.sleep):

@@ -17,7 +17,7 @@ use crate::blocking::give_way;
 use crate::buffers::{Fresh, Message, Plain};
 use crate::connection::Connection;
 use crate::errors::own;
-use crate::objects::items;
+use crate::objects::{items, iterate};
 
 /// How many messages are written under one lock.
 pub const BATCH: usize = 128;
@@ -197,7 +197,7 @@ impl<'py> Run<'_, 'py> {
     }
 
     fn send_singly(&mut self, bufs: &Bound<'py, PyAny>) -> PyResult<()> {
-        items(bufs.try_iter()?).try_for_each(|item| {
+        items(iterate(bufs)?).try_for_each(|item| {
             let item = item?;
             let message = Message::new(&item)?;
             // Reading the clock costs as much as sending a short message.

@@ -17,7 +17,7 @@ use crate::batches::is_inert;
 use crate::blocking::give_way;
 use crate::buffers::{Blank, Message, Parts};
 use crate::errors::to_exception;
-use crate::objects::{exception, items, list};
+use crate::objects::{exception, items, iterate, list};
 use crate::parts::BATCH;
 use crate::{dlpack, pickling};
 
@@ -38,7 +38,7 @@ pub fn collect<'py>(
     export: impl Fn(&Bound<'py, PyAny>) -> PyResult<Message<'py>>,
 ) -> PyResult<()> {
     let py = bufs.py();
-    for (index, buf) in items(bufs.try_iter()?).enumerate() {
+    for (index, buf) in items(iterate(bufs)?).enumerate() {
         if index == MOST_FRAMES {
             return Err(exception::<PyValueError>(
                 py,

@@ -79,18 +79,38 @@ fn call_with<'py>(
     }
 }
 
+/// Python's `iter`, which runs the program's code, as `items` does.
+#[inline]
+pub fn iterate<'py>(iterable: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyIterator>> {
+    // SAFETY: the thread is attached, and the call gives a new reference to an iterator, or null.
+    unsafe {
+        let iterator = call_program(ffi::PyObject_GetIter, iterable.as_ptr());
+        Bound::from_owned_ptr_or_err(iterable.py(), iterator).map(|iterator| iterator.cast_into_unchecked())
+    }
+}
+
 /// The items of one of the program's iterators, in which a daemon thread may be waiting at the exit.
 #[inline]
 pub fn items(iterator: Bound<'_, PyIterator>) -> impl Iterator<Item = PyResult<Bound<'_, PyAny>>> {
-    type Next = unsafe extern "C-unwind" fn(*mut ffi::PyObject) -> *mut ffi::PyObject;
-    // SAFETY: it is a C function with that signature.
-    let next = unsafe { transmute::<*const (), Next>(black_box(ffi::PyIter_Next as _)) };
     std::iter::from_fn(move || {
         let py = iterator.py();
         // SAFETY: the thread is attached, and the call gives a new reference or null.
-        let item = unsafe { Bound::from_owned_ptr_or_opt(py, surviving_exit(|| next(iterator.as_ptr()))) };
+        let item =
+            unsafe { Bound::from_owned_ptr_or_opt(py, call_program(ffi::PyIter_Next, iterator.as_ptr())) };
         item.map(Ok).or_else(|| PyErr::take(py).map(Err))
     })
+}
+
+/// # Safety
+/// As for `function(object)`.
+#[inline(always)]
+unsafe fn call_program(
+    function: unsafe extern "C" fn(*mut ffi::PyObject) -> *mut ffi::PyObject,
+    object: *mut ffi::PyObject,
+) -> *mut ffi::PyObject {
+    type Unwinding = unsafe extern "C-unwind" fn(*mut ffi::PyObject) -> *mut ffi::PyObject;
+    // SAFETY: it is a C function with that signature, and the caller vouches for the argument.
+    surviving_exit(|| unsafe { transmute::<*const (), Unwinding>(black_box(function as _))(object) })
 }
 
 /// Makes a "C-unwind" call that can run the program's code.

@@ -11,7 +11,7 @@ use crate::batches::is_inert;
 use crate::blocking::give_way;
 use crate::buffers::{Message, Parts};
 use crate::connection::Connection;
-use crate::objects::items;
+use crate::objects::{items, iterate};
 
 /// How many parts are taken before others may run.
 pub const BATCH: usize = 1024;
@@ -31,7 +31,7 @@ impl Gathering {
         bufs: &Bound<'_, PyAny>,
         try_send: impl FnOnce(&[&[u8]]) -> bool,
     ) -> PyResult<Option<Self>> {
-        let rest = bufs.try_iter()?;
+        let rest = iterate(bufs)?;
         let first =
             items(rest.clone()).take(BATCH).map(|part| Message::new(&part?)).collect::<PyResult<Vec<_>>>()?;
         let is_complete = first.len() < BATCH;
