@@ -1,4 +1,14 @@
-"""Telling the exception of a signal handler, such as an alarm's `TimeoutError`, from that of a call."""
+"""Coping with the exception of a signal handler, such as an alarm's `TimeoutError`, which comes anywhere."""
+
+from contextlib import suppress
+
+
+def clear_frames(error: BaseException) -> None:
+    """A traceback keeps its frames' variables, and with them what a call had half made. This lets that go."""
+    entry = error.__traceback__
+    while entry := entry and entry.tb_next:
+        with suppress(RuntimeError):  # An exception that was raised before can list a running frame.
+            entry.tb_frame.clear()
 
 
 def let_through(error: BaseException) -> None:

@@ -5,10 +5,10 @@ import os
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import ParamSpec
 
 from burstwire import _core, address
+from burstwire._interrupts import clear_frames
 from burstwire._node.runtime import Hold, Options, Runtime, open_endpoint, started
 from burstwire._threads import RLock
 from burstwire.address import Address
@@ -30,7 +30,7 @@ _shared: dict[tuple[Address | None, object], "weakref.ref[Runtime]"] = {}
 
 
 def _opener(function: Callable[P, Hold]) -> Callable[P, Hold]:
-    """A traceback keeps its frames' variables, and with them a half-opened endpoint. This clears them."""
+    """Keeps the traceback of a failure from holding a half-opened endpoint."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> Hold:
@@ -38,10 +38,7 @@ def _opener(function: Callable[P, Hold]) -> Callable[P, Hold]:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            entry = error.__traceback__
-            while entry := entry and entry.tb_next:
-                with suppress(RuntimeError):  # An exception that was raised before can list a running frame.
-                    entry.tb_frame.clear()
+            clear_frames(error)
             raise
 
     return call

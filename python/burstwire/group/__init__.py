@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from burstwire import _core
+from burstwire._interrupts import clear_frames, let_through
 from burstwire._waiting import Deadline
 from burstwire.errors import AuthError, Error, PeerLost
 from burstwire.group._join import join, read_options
@@ -41,7 +42,6 @@ class Group(_core.Group):
     """
 
     _mesh: Mesh
-    _splits: int
 
     def __new__(
         cls,
@@ -52,13 +52,13 @@ class Group(_core.Group):
         timeout: float | None = None,
         **options: Any,
     ) -> Self:
-        deadline, seat = Deadline(timeout), find_seat(address, rank, size)
-        return cls._formed(*join(seat, read_options(options), deadline), deadline)
+        deadline, checked = Deadline(timeout), read_options(options)
+        return cls._formed(*join(find_seat(address, rank, size), checked, deadline), deadline)
 
     @classmethod
     def _of(cls, mesh: Mesh, membership: _core.Membership) -> Self:
         group = super().__new__(cls, membership)
-        group._mesh, group._splits = mesh, 0
+        group._mesh = mesh
         return group
 
     @classmethod
@@ -90,24 +90,24 @@ class Group(_core.Group):
         """
         try:
             own = array.array("q", [color is not None, operator.index(color or 0), operator.index(key)])
-        except (TypeError, OverflowError):
+        except (TypeError, OverflowError) as error:
+            let_through(error)
             self._refuse()
             raise ValueError(f"color={color!r} and key={key!r} must be integers of 64 bits") from None
-        table, name = own * self.size, f"split {self._splits + 1} {own[1]}"
+        number = self._counters()["collectives"]
+        table, name = own * self.size, f"split {number} {own[1]}"
         try:
             self.all_gather(table, own, timeout=timeout)
-        except (TypeError, ValueError):
-            raise  # No rank has a subgroup then, and the name may be used again.
-        except BaseException:
+            alike = [rank for rank in range(self.size) if table[3 * rank : 3 * rank + 2] == own[:2]]
+            ranks = sorted(alike, key=lambda rank: table[3 * rank + 2])
+            return None if color is None else self._subgroup(name, ranks)
+        except BaseException as error:
             # The call may have succeeded on other ranks, which must not wait for this one in the subgroup.
-            if color is not None:
+            clear_frames(error)
+            if color is not None and self._counters()["collectives"] > number:
                 with suppress(Error):
                     self._subgroup(name, [self.rank]).abort()
             raise
-        self._splits += 1
-        alike = [rank for rank in range(self.size) if table[3 * rank : 3 * rank + 2] == own[:2]]
-        ranks = sorted(alike, key=lambda rank: table[3 * rank + 2])
-        return None if color is None else self._subgroup(name, ranks)
 
     def shrink(self, *, timeout: float | None = None) -> Self:
         """Close this group, and return a new one of the ranks that are still alive.
@@ -115,12 +115,17 @@ class Group(_core.Group):
         Every survivor must call it, usually after `PeerLost`. They keep their order, and are numbered from 0
         again. Raises `Timeout` after `timeout` seconds, and this rank then has no group.
         """
-        return self._of(self._mesh, self._shrink(timeout))
+        try:
+            return self._of(self._mesh, self._shrink(timeout))
+        except BaseException as error:
+            clear_frames(error)
+            raise
 
     def _deadline(self, timeout: float | None) -> Deadline:
         try:
             return Deadline(timeout)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError) as error:
+            let_through(error)
             self._refuse()
             raise
 
