@@ -28,7 +28,8 @@ class Selector:
     def register(self, x: Member) -> None:
         """Watch `x`, a `Connection` or a `Listener`. Doing so twice is harmless."""
         if not isinstance(x, _core.Connection | Listener):
-            raise TypeError(f"a selector watches a Connection or a Listener, not {type(x).__name__}")
+            hint = "; use aio.Selector" if type(x).__module__.startswith("burstwire.aio") else ""
+            raise TypeError(f"a selector watches a Connection or a Listener, not {type(x).__name__}{hint}")
         self._native.check()
         with self._lock:
             self._members[id(x)] = x

@@ -41,6 +41,8 @@ def test_ranks_that_never_join_are_named(spawn):
     bw.connect(address, wait=True).close()
     with pytest.raises(bw.Timeout, match="ranks 1, 3, 4 had not joined"):
         other.run(groups.join, address, 2, 5, timeout=1)
+    with pytest.raises(bw.Timeout, match="ranks 1, 4 had not joined, and rank 2 came but gave up waiting"):
+        other.run(groups.join, address, 3, 5, timeout=1)
     assert not waiting.done()
     with pytest.raises(bw.Timeout, match="rank 1 had not joined"):
         bw.Group(free_address(), rank=0, size=2, timeout=0.05)
@@ -94,3 +96,11 @@ def test_what_is_left_out_comes_from_the_launcher(variables, address):
 def test_a_bad_seat_is_refused(seat, cause):
     with pytest.raises(bw.ConfigError, match=cause):
         find_seat(*seat, {})
+
+
+@pytest.mark.parametrize(
+    ("option", "hint"), [("world_size", "takes that as `size`"), ("secret_file", "read the file")]
+)
+def test_an_option_that_is_known_from_elsewhere_is_explained(option, hint):
+    with pytest.raises(bw.ConfigError, match=hint):
+        bw.Group(free_address(), rank=0, **{option: 2})

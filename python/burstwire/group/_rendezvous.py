@@ -96,6 +96,7 @@ class Rendezvous:
         self._size, self._is_trusted = own.size, True
         self.waiting: dict[_core.Connection, int] = {}
         self._lost: set[int] = set()
+        self._gave_up: set[int] = set()
         #: Why the group cannot form. Every rank that comes is told.
         self.failure: Error | None = None
         #: How many have been.
@@ -148,12 +149,15 @@ class Rendezvous:
             pass
         answer(conn, refusal(self.timeout()))
         del self._hellos[rank]
+        self._gave_up.add(rank)
 
     def timeout(self) -> Timeout:
         missing = [rank for rank in range(self._size) if rank not in self._hellos]
-        return Timeout(
-            f"the group of {self._size} timed out while forming: {name_ranks(missing)} had not joined"
-        )
+        absent = [rank for rank in missing if rank not in self._gave_up]
+        gone = [rank for rank in missing if rank in self._gave_up]
+        causes = [f"{name_ranks(absent)} had not joined"] if absent else []
+        causes += [f"{name_ranks(gone)} came but gave up waiting"] if gone else []
+        return Timeout(f"the group of {self._size} timed out while forming: {', and '.join(causes)}")
 
     def fail(self, error: Error) -> None:
         self.failure = self.failure or error

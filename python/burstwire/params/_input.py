@@ -41,6 +41,8 @@ _MISPLACED = {
     "private_data": "it belongs to `connect`",
     "service": "it belongs to `listen`; to connect, write host:port/service",
     "wait": "it belongs to `connect`",
+    "secret_file": "read the file, and give what it holds as `secret`",
+    "world_size": "a group takes that as `size`",
     "timeout": "it belongs to each call that waits, such as `connect`, `accept` or `recv`",
 }
 # What Kubernetes injects for a service called "burstwire" or "burstwire-something".
