@@ -57,6 +57,8 @@ def test_the_parser_refuses_bytes_or_reads_their_only_meaning():
 
 
 class Outcome:
+    closed, lock = False, contextlib.nullcontext()
+
     def __init__(self):
         self.results = []
         self.established = self.failed = self.results.append

@@ -1,6 +1,7 @@
 """A listener or an endpoint that is dropped gives back what it held, as a socket does."""
 
 import asyncio
+import contextlib
 import gc
 import threading
 
@@ -113,20 +114,27 @@ def test_threading_does_not_list_a_manager_that_has_ended(spawn):
     spawn().run(list_threads_after_logging)
 
 
-def test_a_connection_that_comes_as_the_listener_closes_does_not_end_cleanly():
-    """The manager sets it up just after the closing thread has counted none, and nobody can accept it."""
-    listener, is_set_up = bw.listen("127.0.0.1:0"), threading.Event()
-    runtime, deliver = listener._runtime, listener._backlog.established
+@pytest.mark.parametrize("transport", ["shm", "udp", "tcp"])
+@pytest.mark.parametrize("closes", ["listener", "endpoint"])
+@pytest.mark.parametrize("step", ["_establish", "established"])
+def test_a_connection_that_comes_as_its_listener_closes_does_not_end_cleanly(transport, closes, step):
+    """The close begins just before the manager makes the connection, or just before it hands that over."""
+    endpoint = bw.Endpoint(transport=transport) if closes == "endpoint" else None
+    listener = endpoint.listen() if endpoint else bw.listen("127.0.0.1:0", transport=transport)
+    runtime, is_due = listener._runtime, threading.Event()
+    owner = runtime.manager if step == "_establish" else listener._backlog
+    take_step = getattr(owner, step)
 
-    def deliver_late(connection):
-        is_set_up.set()
-        wait_until(lambda: runtime._has_closed_connections)
-        with runtime.lock:
-            deliver(connection)
+    def take_step_late(argument):
+        is_due.set()
+        # A close that rightly waits for the manager never gets this far.
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: runtime._has_closed_connections, 0.2)
+        take_step(argument)
 
-    listener._backlog.established, runtime.stats = deliver_late, lambda: {"connections": 0}
-    client = bw.connect(listener.address)
-    assert is_set_up.wait(PATIENCE)
-    listener.close()
+    setattr(owner, step, take_step_late)
+    client = bw.connect(listener.address, transport=transport)
+    assert is_due.wait(PATIENCE)
+    (endpoint or listener).close()
     with pytest.raises(bw.PeerLost):
         client.recv(timeout=PATIENCE)

@@ -11,7 +11,8 @@ import time
 import pytest
 
 import burstwire as bw
-from tests.support import traffic, usage
+from burstwire.cm import manager
+from tests.support import life, traffic, usage
 from tests.support.peer import PATIENCE, wait_until
 
 SECRET = {"secret": "correct horse battery staple"}
@@ -83,6 +84,31 @@ def test_silence_on_both_protocols_reads_as_one_sentence(hosts):
         pytest.raises(bw.Unreachable, match=r"no answer to 4 tries over UDP and TCP; .*its port open"),
     ):
         endpoint.connect(f"{far.ipv4}:7000")
+
+
+@pytest.mark.parametrize(
+    ("transport", "hint"),
+    [("auto", "port open for UDP or TCP"), ("udp", "UDP port open"), ("tcp", "TCP port open")],
+)
+def test_a_timeout_asks_about_the_protocols_that_could_have_worked(hosts, transport, hint):
+    near, far, _, _ = hosts
+    far.drop()
+    with near.entered(), pytest.raises(bw.Timeout, match=hint):
+        bw.connect(f"{far.ipv4}:7000", transport=transport, timeout=0.05)
+
+
+def test_a_refusal_on_both_protocols_names_both():
+    with pytest.raises(bw.Unreachable, match="rejects UDP to it; the same goes for TCP"):
+        bw.connect(life.own_address())
+
+
+def test_the_cookies_of_past_sockets_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(manager, "_COOKIE_USE", 0.05)
+    with bw.listen("127.0.0.1:0") as listener, bw.Endpoint(transport="tcp") as endpoint:
+        for _ in range(3):
+            endpoint.connect(listener.address).abort()
+            time.sleep(0.05)
+        assert len(endpoint._runtime.manager._cookies_held) == 1
 
 
 def test_a_refusal_that_does_not_last_is_no_reason_for_tcp(hosts):

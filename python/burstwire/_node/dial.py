@@ -11,6 +11,7 @@ from burstwire._node.runtime import Hold, Runtime
 from burstwire._threads import RLock
 from burstwire._waiting import Deadline, wait_for
 from burstwire.cm.server import check_private_data
+from burstwire.cm.session import Outcome
 from burstwire.errors import ConfigError, InvalidState, Timeout, Unreachable
 
 #: Gives the endpoint to dial from.
@@ -39,7 +40,7 @@ class Target(NamedTuple):
         return cls(str(where), routes, where.service, private_data)
 
 
-class Attempt:
+class Attempt(Outcome):
     """Its result goes either to the caller or, once that has given up, nowhere."""
 
     def __init__(self, runtime: Runtime, target: Target, on_done: Callable[[], None]) -> None:
@@ -111,7 +112,7 @@ class Attempt:
         if result:
             # Raising the error that this frame holds would make a cycle that keeps every caller's frame.
             raise copy.copy(result)
-        hint = self._runtime.local.carrier(self._target.routes[0]).silence_hint
+        hint = self._runtime.manager.fallback.silence_hint(self._target.routes[0])
         raise Timeout(f"cannot connect to {self._target.name}: timed out; is the host up, and {hint}?")
 
 

@@ -247,8 +247,7 @@ class Runtime:
             self.services.close()
             if self.stats()["connections"]:
                 return
-            # A connection that the manager is setting up just now can never be accepted.
-            self.begin_close(clean=False)
+            self.begin_close()
         with suppress(Error):  # The manager has warned of whatever was unconfirmed.
             self.close()
 

@@ -9,7 +9,7 @@ from typing import Protocol, Self, TypeVar, cast
 from burstwire import _core
 from burstwire._threads import RLock
 from burstwire.cm.manager import Manager
-from burstwire.cm.session import Request
+from burstwire.cm.session import Outcome, Request
 from burstwire.errors import Rejected
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ def _refuse(request: Request) -> None:
     raise Rejected("it is closed")
 
 
-class Backlog:
+class Backlog(Outcome):
     """The connections that wait for `accept`. The manager's thread fills it."""
 
     def __init__(self, size: int, owner: _Owner) -> None:
@@ -34,7 +34,7 @@ class Backlog:
         self.flag = _core.Flag()
         self.closed = False
         self._size, self._owner = size, weakref.ref(owner)
-        self._lock = RLock()
+        self.lock = RLock()
         self._ready: deque[_core.Connection] = deque()
         self._handshakes = 0
 
@@ -58,7 +58,7 @@ class Backlog:
 
     def established(self, connection: _core.Connection) -> None:
         self._handshakes -= 1
-        with self._lock:
+        with self.lock:
             self._ready.append(connection)
             self._settle()
 
@@ -66,7 +66,7 @@ class Backlog:
         """The first connection, wrapped. If this raises, it is still the first."""
         connection = None
         try:
-            with self._lock:
+            with self.lock:
                 if self._ready and not self.closed:
                     # A signal handler could run after `popleft`, and its result would be lost.
                     connection = self._ready[0]
@@ -75,13 +75,13 @@ class Backlog:
             return connection and wrap(connection)
         except BaseException:
             if connection:
-                with self._lock:
+                with self.lock:
                     self._ready.appendleft(connection)
                     self._settle()
             raise
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             self.closed = True
             self._settle()
 

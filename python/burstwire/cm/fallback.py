@@ -122,7 +122,14 @@ class Fallback:
         if self._carrier is None or self._carrier is first or self._carrier.name not in failures:
             return ""
         code, cause = failures[self._carrier.name]
-        return "" if first.name in failures and failures[first.name][0] == code else f"; {cause}"
+        is_alike = first.name in failures and failures[first.name][0] == code
+        return f"; the same goes for {self._carrier.medium}" if is_alike else f"; {cause}"
+
+    def silence_hint(self, route: _core.Route) -> str:
+        """What to check when a client of this route hears nothing. Any thread may ask."""
+        routes = self.dialled([route], 0) + self._stand_ins([route], 0)
+        first, last = self._local.carrier(routes[0]), self._local.carrier(routes[-1])
+        return first.silence_hint if first is last else f"its port open for {first.medium} or {last.medium}"
 
     def holds_back(self, session: Session, source: _core.Route, challenge: Message) -> bool:
         """Whether to ask on the dialled routes once more, before a stand-in's CHALLENGE counts.

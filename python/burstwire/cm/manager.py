@@ -25,7 +25,8 @@ _TIME_WAIT = auth.COOKIE_LIFE + 1
 _LONGEST_WAIT = 60.0
 #: The first retry waits a millisecond longer for every so many exchanges under way, whose answers queue.
 _EXCHANGES_PER_MS = 4
-_MAX_COOKIES = 4096
+#: A client keeps so many listeners' cookies, and uses each for so many seconds.
+_MAX_COOKIES, _COOKIE_USE = 4096, auth.COOKIE_LIFE / 2
 #: Sessions that only wait out their time. Past this many, requests wait too.
 _MAX_REMEMBERED = 1 << 18
 #: Seconds between looks at a route that a carrier is still resolving.
@@ -58,9 +59,9 @@ class Manager:
         self._requests: dict[tuple[int, int], Session] = {}
         self._timers: list[tuple[float, int]] = []
         self._cookies = auth.Cookies(local.random_bytes(32))
-        #: The latest CHALLENGE from each listener, and when it came.
+        #: The latest CHALLENGE from each listener, and when it came. The oldest is first.
         self._cookies_held: dict[_core.Route, tuple[Message, float]] = {}
-        self._fallback = Fallback(local)
+        self.fallback = Fallback(local)
         retrying = 1.5 * local.limits.backoff_cap * (local.limits.retries + 1)
         #: A client that missed our answer asks again with a fresh cookie, for as long as its retries last.
         self._unanswered_wait = min(max(retrying, _TIME_WAIT), _LONGEST_WAIT)
@@ -85,14 +86,14 @@ class Manager:
         if full := self._over_limit():
             outcome.failed(Unreachable(f"cannot connect to {dialled}: this endpoint {full}"))
             return 0
-        routes = self._fallback.dialled(routes, id := self._new_id())
+        routes = self.fallback.dialled(routes, id := self._new_id())
         session = Session(id, routes[0])
         client.prepare(self.local, session, service, private_data, outcome)
         handshake = session.pending
         handshake.dialled = dialled
-        self._fallback.begin(session, routes, now)
+        self.fallback.begin(session, routes, now)
         challenge, received = self._cookies_held.get(routes[0], (None, 0.0))
-        is_recent = challenge and len(routes) == 1 and now < received + auth.COOKIE_LIFE / 2
+        is_recent = challenge and len(routes) == 1 and now < received + _COOKIE_USE
         if challenge and is_recent and not encryption.take_challenge(self.local, session, challenge):
             handshake.cookie = challenge.get(Field.COOKIE)
         self._feed(session, Input.CONNECT)
@@ -199,8 +200,8 @@ class Manager:
         self._send_afresh(session)
 
     def _on_answer(self, session: Session, route: _core.Route, message: Message) -> None:
-        self._fallback.on_answer(session, route, self._now)
-        if message.kind is Kind.CHALLENGE and self._fallback.holds_back(session, route, message):
+        self.fallback.on_answer(session, route, self._now)
+        if message.kind is Kind.CHALLENGE and self.fallback.holds_back(session, route, message):
             self._send_afresh(session)
         elif message.kind is Kind.CHALLENGE:
             if client.take_challenge(self.local, session, route, message):
@@ -209,7 +210,7 @@ class Manager:
             session.pending.error = client.rejection_error(session.pending, message)
             self._feed(session, Input.REJ)
         elif message.kind is Kind.REP:
-            self._fallback.on_reply(session, route)
+            self.fallback.on_reply(session, route)
             if error := client.take_reply(self.local, session, message, self._now):
                 session.pending.error, session.route, session.remote_id = error, route, message.from_id
                 self._feed(session, Input.UNUSABLE_REP)
@@ -223,10 +224,17 @@ class Manager:
             return self._give_up(session, error)
         # A slow listener answers every retry with another cookie. Those can wait for the timer.
         if session.pending.challenges <= 2:
-            if len(self._cookies_held) >= _MAX_COOKIES:
-                self._cookies_held.clear()
-            self._cookies_held[session.route] = (challenge, self._now)
+            self._hold_cookie(session.route, challenge)
             self._feed(session, Input.CHALLENGE)
+
+    def _hold_cookie(self, route: _core.Route, challenge: Message) -> None:
+        """Each TCP socket is a route of its own, so stale cookies must make way."""
+        held = self._cookies_held
+        held.pop(route, None)
+        held[route] = challenge, self._now
+        oldest = next(iter(held))
+        if len(held) > _MAX_COOKIES or self._now >= held[oldest][1] + _COOKIE_USE:
+            del held[oldest]
 
     def _on_request(self, route: _core.Route, request: Message) -> None:
         def answer(kind: Kind, fields: dict[int, bytes]) -> None:
@@ -313,7 +321,7 @@ class Manager:
                 self._feed(session, Input.GIVE_UP)
         else:
             before = set(session.pending.routes)
-            if error := self._fallback.on_failure(session, route, code):
+            if error := self.fallback.on_failure(session, route, code):
                 self._give_up(session, error)
             elif session.pending.held:
                 self._take_held(session)
@@ -333,7 +341,7 @@ class Manager:
             if session.pending.held:
                 self._take_held(session)
                 return self._set_timer(session) if session.state is State.REQ_SENT else None
-            self._fallback.on_timer(session, self._now)
+            self.fallback.on_timer(session, self._now)
         has_retries = session.retries < self.local.limits.retries
         if session.state is State.PROBING and client.probe_has_failed(session.pending, has_retries):
             medium = client.on_trial(self.local, session).medium
@@ -347,7 +355,7 @@ class Manager:
             tries = f"{session.retries + 1} tries"
             media = dict.fromkeys(self.local.carrier(route).medium for route in session.pending.routes)
             tries += f" over {' and '.join(media)}" if len(media) > 1 else ""
-            tries += self._fallback.postscript(session, carrier)
+            tries += self.fallback.postscript(session, carrier)
             tries += f"; is the host up, and {'its port open' if len(media) > 1 else carrier.silence_hint}?"
             text = f"cannot connect to {session.pending.dialled}: no answer to {tries}"
             self._give_up(session, unreachable(text, transient=True))
@@ -475,19 +483,25 @@ class Manager:
             limits,
             choice.passed_over,
         )
+        # A connection that a closing listener had yet to hear of would be closed cleanly with the endpoint.
+        with handshake.outcome.lock:
+            if not handshake.outcome.closed and (connection := self._make(session, path, details)):
+                self.local.discard(session, keeping=(session.transport, carrier.name))
+                self.connections += 1
+                session.handshake, session.peer = None, peer
+                return handshake.outcome.established(connection)
+        self._abandon(session)
+        self._feed(session, Input.CLOSE)
+
+    def _make(self, session: Session, path: Path, details: Details) -> _core.Connection | None:
         try:
             if not session.transport:
-                raise OSError(choice.explain())
-            connection = self.local.core.establish(session.id, path, details)
+                raise OSError(session.pending.choice.explain())
+            return self.local.core.establish(session.id, path, details)
         except OSError as error:
-            _log.warning("the connection to %s could not be set up: %s", peer, error)
-            handshake.error = Unreachable(f"cannot connect to {peer}: {error}")
-            self._abandon(session)
-            return self._feed(session, Input.CLOSE)
-        self.local.discard(session, keeping=(session.transport, carrier.name))
-        self.connections += 1
-        session.handshake, session.peer = None, peer
-        handshake.outcome.established(connection)
+            _log.warning("the connection to %s could not be set up: %s", details.peer, error)
+            session.pending.error = Unreachable(f"cannot connect to {details.peer}: {error}")
+            return None
 
     def _abandon(self, session: Session) -> None:
         handshake, session.handshake = session.pending, None

@@ -2,6 +2,7 @@
 
 import hmac
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 from burstwire import _core
@@ -26,6 +27,10 @@ class Request(NamedTuple):
 
 class Outcome(Protocol):
     """Whoever waits for a handshake to end."""
+
+    #: One that is closed is given no connection. The manager holds `lock` from that look until `established`.
+    closed: bool = False
+    lock: AbstractContextManager[object] = nullcontext()
 
     def established(self, connection: _core.Connection) -> None: ...
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from burstwire import _core, _log, address
 from burstwire._node.dial import Target
 from burstwire._node.runtime import Runtime
+from burstwire.cm.session import Outcome
 from burstwire.errors import Error
 from burstwire.group._rendezvous import Rendezvous, Roster
 from burstwire.listener import Listener
@@ -15,7 +16,7 @@ _LINK = b"burstwire link "
 _PATIENCE = 0.02
 
 
-class _Dial:
+class _Dial(Outcome):
     def __init__(self, native: _core.Mesh, member: int) -> None:
         self._native, self._member = native, member
 
