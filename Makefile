@@ -103,10 +103,11 @@ $(WHEEL_TESTS): test-wheel-on-%: wheel
 	.ci/test-wheel $* $(or $(SUITES),tests/conformance)
 
 # Emulation is some twenty times as slow, so a test has longer before it counts as hung.
+# An idle endpoint takes up to 1.6% of a core there, too near its test's 2% without --slowdown.
 # 64 ranks do not finish there within the 110 s that their test allows.
 test-aarch64: $(VENV)/.package
 	CARGO_BUILD_TARGET=aarch64-unknown-linux-gnu .ci/build-wheel
-	tests/platforms/aarch64.sh dist/burstwire-*.whl python3 -m pytest --timeout=2400 $(or $(SUITES),tests/conformance tests/group) \
+	tests/platforms/aarch64.sh dist/burstwire-*.whl python3 -m pytest --timeout=2400 --slowdown=2 $(or $(SUITES),tests/conformance tests/group) \
 		--deselect tests/group/test_scale.py::test_64_ranks_commit_under_512_mib_of_shared_memory
 
 clean:

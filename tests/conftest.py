@@ -29,6 +29,13 @@ def pytest_addoption(parser):
     group.addoption(
         "--lanes", action="store_true", help="give their UDP connections a TCP socket for long messages"
     )
+    group.addoption(
+        "--slowdown",
+        type=int,
+        default=1,
+        metavar="N",
+        help="allow those suites N times the time, in an emulator",
+    )
     group.addoption("--soak", action="store_true", help="also run the heavy tests")
 
 

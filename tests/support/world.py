@@ -85,9 +85,11 @@ class Side:
 
 
 class World:
-    def __init__(self, transport, host, seed, shared_peer, face="burstwire", encrypt=False, lanes=False):
+    def __init__(
+        self, transport, host, seed, shared_peer, face="burstwire", encrypt=False, lanes=False, slowdown=1
+    ):
         self.transport, self.has_lanes = transport, lanes and transport == "udp"
-        self.slowdown = _SLOWDOWN.get(transport, 1)
+        self.slowdown = _SLOWDOWN.get(transport, slowdown)
         #: After this many seconds a wait counts as a hang.
         self.patience = peer.PATIENCE * self.slowdown
         #: Long enough for anything that is going to happen at once.
@@ -114,13 +116,12 @@ class World:
     def for_test(cls, request, transport, host, face="burstwire"):
         seed = zlib.crc32(request.node.name.encode())
         shared_peer, option = request.getfixturevalue("shared_peer"), request.config.getoption
-        return contextlib.closing(
-            cls(transport, host, seed, shared_peer, face, option("--encrypt"), option("--lanes"))
-        )
+        chosen = option("--encrypt"), option("--lanes"), option("--slowdown")
+        return contextlib.closing(cls(transport, host, seed, shared_peer, face, *chosen))
 
     def scaled(self, amount):
         """A count or size that takes about as long here as `amount` does on a native transport."""
-        return max(1, amount // self.slowdown)
+        return max(1, amount // _SLOWDOWN.get(self.transport, 1))
 
     def spawn(self, prefix=(), **options):
         """A further side, in a process that the test may kill or spoil."""
