@@ -261,6 +261,8 @@ async def test_bad_arguments_are_refused_even_when_the_call_is_ready():
                 await call
         with pytest.raises(TypeError, match="float"):
             await one.recv_many(2.0)
+        with bw.Selector() as selector, pytest.raises(TypeError, match=r"use aio\.Selector"):
+            selector.register(one)
         assert await one.recv() == b"kept"
 
 
