@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import burstwire as bw
+from burstwire._node import runtime
 from tests.soak.rank import rounds
 from tests.soak.styles import PATIENCE, STYLES, Objects, check, messages
 from tests.support import usage
@@ -63,6 +64,10 @@ class Node:
         group = bw.Group(address, rank=rank, size=size, timeout=PATIENCE)
         self._clients = [thread for thread in self._clients if thread.is_alive()]
         self._clients.append(self._start(self._work, group, victim))
+
+    def count_endpoints(self):
+        """Beyond the node's own: one for each group, which goes a little after that has closed."""
+        return len(runtime.started()) - len(set(self._diallers.values()))
 
     def stop_talking(self):
         self._stopping.set()

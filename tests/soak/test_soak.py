@@ -92,6 +92,7 @@ def soak(members, seconds, kill_every):
         form_group([*survivors, victim], next(ports))
         time.sleep(draw.uniform(0.5, 1.5) * kill_every)
         for member in survivors:
+            wait_until(lambda node=member.node: node.count_endpoints() == 2, PATIENCE)
             samples[member].append(member.node.sample())
         victim.node.sample()
         victim.close()
