@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import threading
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import burstwire as bw
 from burstwire import aio
 from tests.support import life
-from tests.support.peer import PATIENCE, wait_until
+from tests.support.peer import PATIENCE, Local, wait_until
 
 
 async def listen_in_a_task(address):
@@ -138,3 +139,29 @@ def test_a_connection_that_comes_as_its_listener_closes_does_not_end_cleanly(tra
     (endpoint or listener).close()
     with pytest.raises(bw.PeerLost):
         client.recv(timeout=PATIENCE)
+
+
+def test_a_log_handler_that_waits_does_not_hold_up_the_close_of_a_listener():
+    """The manager warns that it could not make a connection."""
+
+    class Failing:
+        def __getattr__(self, name):
+            if name == "establish":
+                raise OSError("no room")
+            return getattr(core, name)
+
+    def wait_in_log(record):
+        is_logging.set()
+        return not is_closed.wait(PATIENCE)
+
+    is_logging, is_closed, logger = threading.Event(), threading.Event(), logging.getLogger("burstwire")
+    with bw.Endpoint() as endpoint, contextlib.ExitStack() as stack:
+        listener, local = endpoint.listen(), endpoint._runtime.local
+        core, local.core = local.core, Failing()
+        logger.addFilter(wait_in_log)
+        stack.callback(logger.removeFilter, wait_in_log)
+        stack.callback(is_closed.set)
+        stack.callback(bw.connect(listener.address).abort)
+        assert is_logging.wait(PATIENCE)
+        closing = Local().start(listener.close)
+        assert closing.done(within=PATIENCE / 3)

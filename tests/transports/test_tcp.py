@@ -111,6 +111,22 @@ def test_the_cookies_of_past_sockets_do_not_pile_up(monkeypatch):
         assert len(endpoint._runtime.manager._cookies_held) == 1
 
 
+def test_a_client_whose_listener_closes_during_the_handshake_is_no_stranger():
+    with bw.Endpoint(transport="tcp") as theirs, bw.Endpoint(transport="tcp") as ours:
+        listener = theirs.listen(on_request=lambda request: listener.close())
+        establish = ours._runtime.manager._establish
+
+        def start_once_abandoned(session):
+            wait_until(lambda: theirs.stats()["handshakes_abandoned"])
+            establish(session)
+
+        ours._runtime.manager._establish = start_once_abandoned
+        with pytest.raises(bw.PeerLost, match=r"has ended without a close|aborted"):
+            ours.connect(listener.address).recv(timeout=PATIENCE)
+        wait_until(lambda: not theirs.stats()["tcp_sockets"])
+        assert theirs.stats()["tcp_strangers"] == 0
+
+
 def test_a_refusal_that_does_not_last_is_no_reason_for_tcp(hosts):
     """That is how a listener looks which starts between a client's REQ and its first try of TCP."""
     _, far, ours, theirs = hosts

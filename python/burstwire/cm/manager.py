@@ -483,25 +483,22 @@ class Manager:
             limits,
             choice.passed_over,
         )
-        # A connection that a closing listener had yet to hear of would be closed cleanly with the endpoint.
-        with handshake.outcome.lock:
-            if not handshake.outcome.closed and (connection := self._make(session, path, details)):
-                self.local.discard(session, keeping=(session.transport, carrier.name))
-                self.connections += 1
-                session.handshake, session.peer = None, peer
-                return handshake.outcome.established(connection)
-        self._abandon(session)
-        self._feed(session, Input.CLOSE)
-
-    def _make(self, session: Session, path: Path, details: Details) -> _core.Connection | None:
         try:
             if not session.transport:
-                raise OSError(session.pending.choice.explain())
-            return self.local.core.establish(session.id, path, details)
+                raise OSError(choice.explain())
+            # A connection that a closing listener had not heard of would end cleanly with the endpoint.
+            with handshake.outcome.lock:
+                if not handshake.outcome.closed:
+                    connection = self.local.core.establish(session.id, path, details)
+                    self.local.discard(session, keeping=(session.transport, carrier.name))
+                    self.connections += 1
+                    session.handshake, session.peer = None, peer
+                    return handshake.outcome.established(connection)
         except OSError as error:
-            _log.warning("the connection to %s could not be set up: %s", details.peer, error)
-            session.pending.error = Unreachable(f"cannot connect to {details.peer}: {error}")
-            return None
+            _log.warning("the connection to %s could not be set up: %s", peer, error)
+            handshake.error = Unreachable(f"cannot connect to {peer}: {error}")
+        self._abandon(session)
+        self._feed(session, Input.CLOSE)
 
     def _abandon(self, session: Session) -> None:
         handshake, session.handshake = session.pending, None

@@ -174,6 +174,10 @@ impl Socket {
                     continue;
                 }
                 Ok(Pause::Start(id)) if self.attach(id) => continue,
+                // The listener has answered this client, and has then given the handshake up.
+                Ok(Pause::Start(_)) if self.is_accepted && !lock(&self.handshake).sent.is_empty() => {
+                    self.end(End::Closed(None))
+                }
                 Ok(Pause::Start(_)) => {
                     self.end(Error::protocol("it starts a connection that is not open").into())
                 }
