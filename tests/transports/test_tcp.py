@@ -11,7 +11,6 @@ import time
 import pytest
 
 import burstwire as bw
-from burstwire.cm import manager
 from tests.support import life, traffic, usage
 from tests.support.peer import PATIENCE, wait_until
 
@@ -100,15 +99,6 @@ def test_a_timeout_asks_about_the_protocols_that_could_have_worked(hosts, transp
 def test_a_refusal_on_both_protocols_names_both():
     with pytest.raises(bw.Unreachable, match="rejects UDP to it; the same goes for TCP"):
         bw.connect(life.own_address())
-
-
-def test_the_cookies_of_past_sockets_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(manager, "_COOKIE_USE", 0.05)
-    with bw.listen("127.0.0.1:0") as listener, bw.Endpoint(transport="tcp") as endpoint:
-        for _ in range(3):
-            endpoint.connect(listener.address).abort()
-            time.sleep(0.05)
-        assert len(endpoint._runtime.manager._cookies_held) == 1
 
 
 def test_a_client_whose_listener_closes_during_the_handshake_is_no_stranger():

@@ -9,6 +9,7 @@ import errno
 from burstwire import _core
 from burstwire.cm.local import LocalEndpoint
 from burstwire.cm.messages import Message
+from burstwire.cm.recent import Recent
 from burstwire.cm.session import Session
 from burstwire.cm.table import State
 from burstwire.cm.transport import Carrier
@@ -18,7 +19,6 @@ from burstwire.errors import Error, unreachable
 _SILENCE = 0.25
 #: For this many seconds after a stand-in was needed, further handshakes with that listener try it at once.
 _REMEMBERED = 10.0
-_MAX_REMEMBERED = 4096
 #: A stand-in may cost a descriptor, so only this many handshakes try one on the strength of silence alone.
 _MAX_TRIALS = 128
 #: Failures that a host or a listener which starts later would cure.
@@ -32,18 +32,12 @@ _TRANSIENT = {
 }
 
 
-def _note(times: dict[_core.Route, float], route: _core.Route, now: float) -> None:
-    if len(times) >= _MAX_REMEMBERED:
-        times.clear()
-    times[route] = now
-
-
 class Fallback:
     def __init__(self, local: LocalEndpoint) -> None:
         self._local = local
-        #: By dialled route: when it last brought an answer, and when its stand-in last had to.
-        self._answered: dict[_core.Route, float] = {}
-        self._blocked: dict[_core.Route, float] = {}
+        #: By dialled route: whether it has lately brought an answer, and whether its stand-in has had to.
+        self._answered: Recent[bool] = Recent(_SILENCE)
+        self._blocked: Recent[bool] = Recent(_REMEMBERED)
         self._trials: dict[int, Session] = {}
         last = local.offered.usable[-1] if local.offered.usable else ""
         #: Only the worst of the transports stands in for others.
@@ -60,7 +54,7 @@ class Fallback:
     def begin(self, session: Session, routes: list[_core.Route], now: float) -> None:
         handshake = session.pending
         handshake.routes, handshake.dialled_routes, handshake.began = routes, routes, now
-        if self._blocked and now < self._blocked.get(routes[0], -_REMEMBERED) + _REMEMBERED:
+        if self._blocked.get(routes[0], now):
             self._add_stand_ins(session)
 
     def _is_stand_in(self, session: Session, route: _core.Route) -> bool:
@@ -77,8 +71,8 @@ class Fallback:
     def on_timer(self, session: Session, now: float) -> None:
         handshake = session.pending
         # A listener that answers other handshakes is only busy.
-        heard = max(handshake.began, self._answered.get(handshake.dialled_routes[0], handshake.began))
-        if handshake.challenges or handshake.has_no_stand_in or now < heard + _SILENCE:
+        is_early = now < handshake.began + _SILENCE or self._answered.get(handshake.dialled_routes[0], now)
+        if handshake.challenges or handshake.has_no_stand_in or is_early:
             return
         if len(self._trials) >= _MAX_TRIALS:
             self._trials = {id: each for id, each in self._trials.items() if each.state is State.REQ_SENT}
@@ -147,10 +141,10 @@ class Fallback:
     def on_answer(self, session: Session, source: _core.Route, now: float) -> None:
         dialled = session.pending.dialled_routes[0]
         if self._is_stand_in(session, source):
-            _note(self._blocked, dialled, now)
+            self._blocked.note(dialled, True, now)
         else:
-            _note(self._answered, dialled, now)
-            self._blocked.pop(dialled, None)
+            self._answered.note(dialled, True, now)
+            self._blocked.forget(dialled)
 
     def on_reply(self, session: Session, source: _core.Route) -> None:
         """Takes the carrier by which the REP has come, and passes over what that rules out."""

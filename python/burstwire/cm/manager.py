@@ -16,6 +16,7 @@ from burstwire.cm import auth, client, encryption, messages, server
 from burstwire.cm.fallback import Fallback
 from burstwire.cm.local import LocalEndpoint, with_mtu
 from burstwire.cm.messages import Field, Kind, Malformed, Message, Reason, rejection
+from burstwire.cm.recent import Recent
 from burstwire.cm.session import Outcome, Service, Session
 from burstwire.cm.table import DIALLING, RETRYING, WAITING, Action, Input, State, step
 from burstwire.cm.transport import Unusable
@@ -25,8 +26,6 @@ _TIME_WAIT = auth.COOKIE_LIFE + 1
 _LONGEST_WAIT = 60.0
 #: The first retry waits a millisecond longer for every so many exchanges under way, whose answers queue.
 _EXCHANGES_PER_MS = 4
-#: A client keeps so many listeners' cookies, and uses each for so many seconds.
-_MAX_COOKIES, _COOKIE_USE = 4096, auth.COOKIE_LIFE / 2
 #: Sessions that only wait out their time. Past this many, requests wait too.
 _MAX_REMEMBERED = 1 << 18
 #: Seconds between looks at a route that a carrier is still resolving.
@@ -59,8 +58,8 @@ class Manager:
         self._requests: dict[tuple[int, int], Session] = {}
         self._timers: list[tuple[float, int]] = []
         self._cookies = auth.Cookies(local.random_bytes(32))
-        #: The latest CHALLENGE from each listener, and when it came. The oldest is first.
-        self._cookies_held: dict[_core.Route, tuple[Message, float]] = {}
+        #: The latest CHALLENGE from each listener.
+        self._cookies_held: Recent[Message] = Recent(auth.COOKIE_LIFE / 2)
         self.fallback = Fallback(local)
         retrying = 1.5 * local.limits.backoff_cap * (local.limits.retries + 1)
         #: A client that missed our answer asks again with a fresh cookie, for as long as its retries last.
@@ -92,9 +91,8 @@ class Manager:
         handshake = session.pending
         handshake.dialled = dialled
         self.fallback.begin(session, routes, now)
-        challenge, received = self._cookies_held.get(routes[0], (None, 0.0))
-        is_recent = challenge and len(routes) == 1 and now < received + _COOKIE_USE
-        if challenge and is_recent and not encryption.take_challenge(self.local, session, challenge):
+        challenge = self._cookies_held.get(routes[0], now)
+        if challenge and len(routes) == 1 and not encryption.take_challenge(self.local, session, challenge):
             handshake.cookie = challenge.get(Field.COOKIE)
         self._feed(session, Input.CONNECT)
         return session.id
@@ -224,17 +222,8 @@ class Manager:
             return self._give_up(session, error)
         # A slow listener answers every retry with another cookie. Those can wait for the timer.
         if session.pending.challenges <= 2:
-            self._hold_cookie(session.route, challenge)
+            self._cookies_held.note(session.route, challenge, self._now)
             self._feed(session, Input.CHALLENGE)
-
-    def _hold_cookie(self, route: _core.Route, challenge: Message) -> None:
-        """Each TCP socket is a route of its own, so stale cookies must make way."""
-        held = self._cookies_held
-        held.pop(route, None)
-        held[route] = challenge, self._now
-        oldest = next(iter(held))
-        if len(held) > _MAX_COOKIES or self._now >= held[oldest][1] + _COOKIE_USE:
-            del held[oldest]
 
     def _on_request(self, route: _core.Route, request: Message) -> None:
         def answer(kind: Kind, fields: dict[int, bytes]) -> None:
