@@ -10,7 +10,7 @@ _MOST = 4096
 
 
 class Recent(Generic[T]):
-    """A note holds for `life` seconds. Each TCP socket is a new route, so stale notes must make way."""
+    """A note holds for `life` seconds. Some routes serve one handshake, so stale notes must make way."""
 
     def __init__(self, life: float) -> None:
         self._life = life
