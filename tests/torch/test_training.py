@@ -27,14 +27,20 @@ def nodes():
 
 @pytest.fixture(scope="module")
 def compared(nodes, tmp_path_factory):
+    """The losses, and each rank's standard error.
+
+    torchrun's own can have a traceback: node 0 may close its store while node 1 is in the last barrier.
+    """
     (a, b), folder = nodes, tmp_path_factory.mktemp("losses")
-    torchrun, program = (*TORCHRUN, "--nnodes=2", f"--master-addr={a.ipv4}"), (*PROGRAM, "compare", folder)
+    torchrun = *TORCHRUN, "--nnodes=2", f"--master-addr={a.ipv4}", "--tee=2", f"--log-dir={folder}"
+    program = *PROGRAM, "compare", folder
     with (
         launch.started(a, *torchrun, "--node-rank=0", "--nproc-per-node=2", *program) as finish_a,
         launch.started(b, *torchrun, "--node-rank=1", "--nproc-per-node=1", *program) as finish_b,
     ):
-        errors = finish_a()[1] + finish_b()[1]
-    return findings(folder), errors
+        finish_a()
+        finish_b()
+    return findings(folder), [path.read_text() for path in folder.rglob("stderr.log")]
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +60,8 @@ def test_the_losses_are_those_on_gloo(compared, kind, rounding):
 
 
 def test_training_ends_with_no_traceback(compared):
-    assert "Traceback" not in compared[1]
+    assert len(compared[1]) == 3
+    assert "Traceback" not in "".join(compared[1])
 
 
 @pytest.mark.parametrize("victim", [0, 2])
