@@ -1,5 +1,6 @@
 """Promises 2, 3 and 4: who owns a buffer, what a timeout leaves behind, and the window."""
 
+import itertools
 import random
 import time
 
@@ -152,7 +153,10 @@ def test_racing_timeouts_on_both_sides_agree_on_what_was_sent(world):
                 return received
 
     reading, draw, accepted = world.far.start(read), random.Random(2), []
-    for seed, size in enumerate(sizes):
+    for seed, size in enumerate(itertools.cycle(sizes)):
+        # It goes on until some sends have gone and some have timed out.
+        if seed >= len(sizes) and 0 < len(accepted) < seed:
+            break
         message = payload(size, seed)
         try:
             near.send(message, timeout=draw.choice(timeouts))
@@ -161,7 +165,6 @@ def test_racing_timeouts_on_both_sides_agree_on_what_was_sent(world):
         accepted.append(fingerprint(message))
     near.shutdown()
     assert reading.result() == accepted
-    assert 0 < len(accepted) < len(sizes)
 
 
 @pytest.mark.parametrize(
