@@ -6,12 +6,18 @@ Each call is a task of one event loop on another thread. Ctrl-C cancels the task
 import asyncio
 import functools
 import inspect
+import sys
 import threading
 import weakref
 
 from burstwire import Transfer, aio
 
 _WRAPPED = (aio.Connection, aio.Endpoint, aio.Listener, aio.Selector)
+
+
+def _tick(loop):
+    """With no GIL, what the loop has made and the test has dropped is freed only when the loop next runs."""
+    loop.call_later(0.05, _tick, loop)
 
 
 class Face:
@@ -30,6 +36,8 @@ class Face:
         with self._lock:
             if self._loop is None:
                 self._loop = self._new_loop()
+                if "t" in sys.abiflags:
+                    self._loop.call_soon(_tick, self._loop)
                 threading.Thread(target=self._loop.run_forever, daemon=True).start()
         args = [arg._target if isinstance(arg, Proxy) else arg for arg in args]
         finished, call = threading.Event(), {}

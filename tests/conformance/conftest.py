@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from burstwire.aio import _reactor
 from tests.support import world as worlds
 
 #: The near side's API: a module with `Endpoint`, `listen`, `connect` and `Selector`, whose calls block.
@@ -33,7 +34,9 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(params=FACES.values(), ids=FACES.keys())
-def world(request, transport):
+def world(request, transport, monkeypatch):
+    # The sweep would turn a lost wake-up into a delay that no test notices.
+    monkeypatch.setattr(_reactor, "_SWEEP", 1e6)
     with worlds.World.for_test(request, transport, request.config.getoption("--host"), request.param) as made:
         yield made
         # Importing a module that needs the GIL turns it on for good, and the suite would then prove nothing.
