@@ -46,7 +46,7 @@ class Listener:
             raise ConfigError(f"cannot listen on {runtime.route}: no transport works ({choice.explain()})")
         self._runtime, self._service, self._after_close = runtime, service, after_close
         self._on_request = on_request
-        self._backlog = Backlog(runtime.limits.backlog, self)
+        self._backlog = Backlog(runtime.limits.backlog, self, runtime.lock)
         sweep = runtime.services.sweep
         self._hold = runtime.hold(lambda now: sweep(service))
         try:

@@ -182,6 +182,23 @@ def handler_closes_during(name):
     assert getattr(result, "closed", True)
 
 
+def handler_and_thread_close_during_accept():
+    with bw.Endpoint() as endpoint:
+        listener = endpoint.listen()
+        client = endpoint.connect(listener.address)
+        other = threading.Thread(target=listener.close, daemon=True)
+
+        def close():
+            other.start()
+            other.join(0.02)  # It has to wait if `accept` holds a lock.
+            listener.close()
+
+        result = yield listener.accept, close
+        assert type(result) in (InvalidState, bw.Connection), result
+        wait_until(lambda: not other.is_alive())
+        client.abort()
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -195,6 +212,7 @@ def handler_closes_during(name):
         (close_listener,),
         (close_endpoint,),
         *[(handler_closes_during, name) for name in ("accept", "listen", "connect", "close")],
+        (handler_and_thread_close_during_accept,),
     ],
     ids=lambda case: "-".join([case[0].__name__, *case[1:]]),
 )

@@ -111,7 +111,7 @@ class Runtime:
         self.owes_verdict = False
         #: Is raised once `closed` is true.
         self.closing = _core.Flag()
-        #: Guards `closed`, the holds and the services. Nobody waits while holding it.
+        #: Guards `closed`, the holds, the services and their backlogs. Nobody waits while holding it.
         self.lock = _threads.RLock()
         #: At the exit, is told whether that is clean, before the connections close.
         self.before_close: Callable[[bool], None] | None = None

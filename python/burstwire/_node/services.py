@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from typing import Protocol, Self, TypeVar, cast
 
 from burstwire import _core
-from burstwire._threads import RLock
 from burstwire.cm.manager import Manager
 from burstwire.cm.session import Outcome, Request
 from burstwire.errors import Rejected
@@ -29,12 +28,13 @@ def _refuse(request: Request) -> None:
 class Backlog(Outcome):
     """The connections that wait for `accept`. The manager's thread fills it."""
 
-    def __init__(self, size: int, owner: _Owner) -> None:
+    def __init__(self, size: int, owner: _Owner, lock: AbstractContextManager[object]) -> None:
         #: Is raised while `accept` would return or raise at once.
         self.flag = _core.Flag()
         self.closed = False
         self._size, self._owner = size, weakref.ref(owner)
-        self.lock = RLock()
+        #: The endpoint's. A signal handler or a `__del__` could take two locks in either order.
+        self.lock = lock
         self._ready: deque[_core.Connection] = deque()
         self._handshakes = 0
 
