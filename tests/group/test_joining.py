@@ -1,13 +1,16 @@
 """How a group forms, and how it fails to."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import burstwire as bw
+from burstwire.group import _join
 from burstwire.group._launcher import find_seat
 from tests.support import groups
 from tests.support.groups import Ranks, check, failure, free_address
+from tests.support.peer import PATIENCE, wait_until
 
 
 def errors_of(spawn, seats, **options):
@@ -46,6 +49,28 @@ def test_ranks_that_never_join_are_named(spawn):
     assert not waiting.done()
     with pytest.raises(bw.Timeout, match="rank 1 had not joined"):
         bw.Group(free_address(), rank=0, size=2, timeout=0.05)
+
+
+def test_the_group_forms_if_the_last_rank_comes_as_another_runs_out_of_time(monkeypatch):
+    address, others = free_address(), []
+
+    def join(rank, timeout):
+        with bw.Group(address, rank=rank, size=3, timeout=timeout) as group:
+            group.barrier(timeout=PATIENCE)
+            return group.rank
+
+    class Late(bw.Selector):
+        """Rank 0 admits rank 1, and then learns of rank 2 and of rank 1's timeout at once."""
+
+        def select(self, *, timeout):
+            select = super().select
+            others.append(pool.submit(join, len(others) + 1, PATIENCE if others else 1))
+            wait_until(lambda: len(select(timeout=0)) == len(others))
+            return sorted(select(), key=lambda member: isinstance(member, bw.Connection))
+
+    monkeypatch.setattr(_join, "Selector", Late)
+    with ThreadPoolExecutor() as pool:
+        assert [join(0, PATIENCE), *(other.result() for other in others)] == [0, 1, 2]
 
 
 def test_a_silent_rank_0_is_named():

@@ -134,6 +134,8 @@ def _gather(rendezvous: Rendezvous, listener: Listener, size: int, deadline: Dea
                 rendezvous.fail(rendezvous.timeout())
                 break
             for member in ready:
+                if rendezvous.is_complete:
+                    break  # A rank that has just asked who is missing still takes the roster.
                 if member is listener:
                     selector.register(conn := listener.accept())
                     rendezvous.admit(conn)
