@@ -96,7 +96,9 @@ def test_bad_arguments_that_all_ranks_give_leave_the_group_usable(ranks):
             "overlap": lambda: group.all_to_all(same := floats(2), same),
             "in_splits": lambda: group.all_to_all(floats(2), floats(2), None, [3, -1]),
             "dst=5": lambda: group.send(b"", 5),
-            "color": lambda: group.split("red"),
+            "color='red'": lambda: group.split("red"),
+            "color=''": lambda: group.split(""),
+            "color=array": lambda: group.split(floats(2)),
             "pickle": lambda: group.all_gather_object((each for each in ()) if group.rank else 0),
         }.items():
             with pytest.raises((ValueError, TypeError, BufferError), match=cause):

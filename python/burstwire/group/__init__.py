@@ -2,7 +2,6 @@
 
 import array
 import hashlib
-import operator
 from collections.abc import Sequence
 from contextlib import suppress
 from types import TracebackType
@@ -89,7 +88,7 @@ class Group(_core.Group):
         None. This group stays open. It raises as any collective does.
         """
         try:
-            own = array.array("q", [color is not None, operator.index(color or 0), operator.index(key)])
+            own = array.array("q", [color is not None, 0 if color is None else color, key])
         except (TypeError, OverflowError) as error:
             let_through(error)
             self._refuse()
