@@ -49,7 +49,7 @@ class Rank(Node):
         manager, commands = self.runtime.manager, self.runtime.driver._commands
         network, now, work = self.cluster.network, self.cluster.now / SECOND, self._work
         if not work:
-            work.extend(partial(manager.handle, event) for event in self.core.next_events(0, 0))
+            work.extend(partial(manager.handle, event) for event in self.core.next_events(0))
             work.extend(commands)
             work.append(manager.run_timers)
             commands.clear()

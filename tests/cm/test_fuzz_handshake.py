@@ -106,7 +106,7 @@ class World:
         timers = [it.manager.run_timers(self.now) for it in self.runtimes]
         due = [it.core.drive() for it in self.runtimes]
         for index, runtime in enumerate(self.runtimes):
-            for event in runtime.core.next_events(0, 0):
+            for event in runtime.core.next_events(0):
                 self.pending.append((index, event))
                 if event[0] == "control" and index < 2 and event[1] != self.runtimes[2].route:
                     self.overheard.append((index, event[2]))

@@ -39,7 +39,7 @@ class Panicking:
     """The core, with the event that it posts for a thread's panic. No input is known to cause a real one."""
 
     def __init__(self, core):
-        self.ticket, self.wake, self._core = core.ticket, core.wake, core
+        self.wake, self._core = core.wake, core
         self._events = [("failed", "the thread burstwire-io has failed")]
 
     def next_events(self, *args):

@@ -63,7 +63,7 @@ class Node:
         self.cluster.run_for(duration)
 
     def run_manager(self):
-        return self.runtime.driver.run_round(0, 0)
+        return self.runtime.driver.run_round(0)
 
     def step(self, now):
         """Returns when it next has something to do."""

@@ -284,7 +284,7 @@ class Runtime:
     def _finish(self) -> None:
         try:
             self.begin_close(clean=not self.driver.failure)
-            self.driver.run_round(0, 0)
+            self.driver.run_round(0)
         finally:
             self._release()
 

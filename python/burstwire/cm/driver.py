@@ -58,9 +58,9 @@ class Driver:
             self._core.wake()
         return connection
 
-    def run_round(self, ticket: int, timeout: float | None) -> float | None:
+    def run_round(self, timeout: float | None) -> float | None:
         """Handles what has come, waiting at most `timeout` for it. Returns when the next timer is due."""
-        events = self._core.next_events(ticket, timeout, self._lively)
+        events = self._core.next_events(timeout, self._lively)
         self._disowned.clear()
         had_work = bool(events or self._commands)
         # Commands go first, so that a listener which was dropped before a request came does not see it.
@@ -88,13 +88,10 @@ class Driver:
     def run(self) -> None:
         """Makes the calling thread the manager's, until `stopping`."""
         self._thread_id, due = _threads.get_ident(), None
-        while True:
-            ticket = self._core.ticket()
-            if self.stopping:
-                return
+        while not self.stopping:
             try:
                 has_work = self._commands or self._disowned
-                due = self.run_round(ticket, 0 if has_work else due and max(0, due - self._clock()))
+                due = self.run_round(0 if has_work else due and max(0, due - self._clock()))
             except Exception:
                 self._report()
                 due = self._clock() + _PAUSE_AFTER_FAILURE

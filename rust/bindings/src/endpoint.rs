@@ -170,15 +170,11 @@ impl Endpoint {
         self.core(py).map(|core| core.wake())
     }
 
-    #[pyo3(signature = (ticket, timeout, poll = false))]
-    fn next_events(
-        &self,
-        py: Python<'_>,
-        ticket: u32,
-        timeout: Option<f64>,
-        poll: bool,
-    ) -> PyResult<Vec<Py<PyAny>>> {
+    /// It waits only if nothing has come up since the last call.
+    #[pyo3(signature = (timeout, poll = false))]
+    fn next_events(&self, py: Python<'_>, timeout: Option<f64>, poll: bool) -> PyResult<Vec<Py<PyAny>>> {
         let core = self.core(py)?;
+        let ticket = core.last_ticket();
         let mut events = core.take_events();
         if events.is_empty() && timeout.is_none_or(|seconds| seconds > 0.0) {
             py.detach(|| core.await_events(ticket, timeout.map_or(NEVER, nanoseconds), poll));

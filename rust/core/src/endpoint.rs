@@ -2,6 +2,8 @@
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 
@@ -51,6 +53,8 @@ pub struct Endpoint {
     peer_timeout: u64,
     pub returns: Arc<Returns>,
     events: Arc<Signal>,
+    /// The `ticket` from just before the last `take_events`.
+    last_ticket: AtomicU32,
     progress: Arc<Progress>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     is_stopped: Mutex<bool>,
@@ -92,6 +96,7 @@ impl Endpoint {
             peer_timeout: config.peer_timeout,
             returns,
             events,
+            last_ticket: 0.into(),
             threads: Mutex::default(),
             is_stopped: false.into(),
         });
@@ -210,13 +215,20 @@ impl Endpoint {
     }
 
     pub fn take_events(&self) -> Vec<Event> {
+        self.last_ticket.store(self.ticket(), Relaxed);
         self.sockets.get().inspect(|sockets| sockets.count_manager_round());
         self.hub.inspect(|engine, _| engine.take_events())
     }
 
-    /// Taken before `take_events`, so that `await_events` misses nothing that comes after it.
+    /// Changes with each event, each `wake`, and each announcement of `Returns`.
     pub fn ticket(&self) -> u32 {
         self.events.count()
+    }
+
+    /// The manager does all its work after a `take_events`. So with this, `await_events` misses nothing that
+    /// has come up during that work.
+    pub fn last_ticket(&self) -> u32 {
+        self.last_ticket.load(Relaxed)
     }
 
     /// Waits for an event, or for `wake`. With `poll` it first drives the devices for a while, which saves
