@@ -27,6 +27,12 @@ def test_importing_burstwire_does_not_import_asyncio():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
+@pytest.mark.parametrize("opener", [aio.listen, aio.connect])
+def test_a_plain_with_is_explained(opener):
+    with pytest.raises(TypeError, match="needs `async with`"), opener(life.own_address()):
+        pass
+
+
 @pytest.mark.parametrize("name", ["Connection", "Endpoint", "Listener", "Selector"])
 def test_the_names_are_those_of_the_synchronous_api(name):
     def public(kind):

@@ -51,6 +51,17 @@ def test_ranks_that_never_join_are_named(spawn):
         bw.Group(free_address(), rank=0, size=2, timeout=0.05)
 
 
+def test_a_timeout_says_that_somebody_had_another_secret(spawn):
+    address, first = free_address(), spawn()
+    first.start_in_main(groups.join, address, 0, 3, secret=groups.SECRET)
+    with pytest.raises(bw.AuthError):
+        bw.Group(address, rank=1, size=3, secret="another", timeout=PATIENCE)
+    with pytest.raises(
+        bw.Timeout, match="rank 1 had not joined, and a client was refused because its secret"
+    ):
+        bw.Group(address, rank=2, size=3, secret=groups.SECRET, timeout=1)
+
+
 def test_the_group_forms_if_the_last_rank_comes_as_another_runs_out_of_time(monkeypatch):
     address, others = free_address(), []
 

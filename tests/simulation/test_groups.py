@@ -78,7 +78,7 @@ class Rank(Node):
         if self.rank:
             roster = yield from self._attend(hello)
         else:
-            rendezvous = Rendezvous(hello, self.address)
+            rendezvous = Rendezvous(hello, self.address, self.runtime.local.counters)
             roster = yield from self._gather(rendezvous)
         self.mesh, membership = Mesh.start(self.runtime, self._listener, roster, self.rank)
         self.mesh.rendezvous = rendezvous

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T", bound=AbstractAsyncContextManager[Any, None])
@@ -24,6 +24,15 @@ class Opening(Coroutine[Any, Any, T]):
 
     def close(self) -> None:
         self._coroutine.close()
+
+    if not TYPE_CHECKING:
+
+        def __enter__(self) -> NoReturn:
+            self.close()
+            raise TypeError("burstwire.aio needs `async with` here, and not `with`")
+
+        def __exit__(self, *exception: Any) -> None:
+            """Python looks for it before it calls `__enter__`."""
 
     async def __aenter__(self) -> T:
         self._opened = await self._coroutine

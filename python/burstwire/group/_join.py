@@ -95,7 +95,7 @@ def join(
                     runtime, listener, _attend(runtime, seat.address, hello, deadline), seat.rank
                 )
             announce(runtime.route.socket_address[1])
-            rendezvous = Rendezvous(hello, listener.address)
+            rendezvous = Rendezvous(hello, listener.address, runtime.local.counters)
             _gather(rendezvous, listener, seat.size, deadline)
             mesh, membership = Mesh.start(runtime, listener, rendezvous.form(), 0)
             mesh.rendezvous = rendezvous

@@ -5,6 +5,7 @@ Nothing here waits. `_join` drives it, and so does the simulation.
 
 import json
 import secrets
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -89,10 +90,10 @@ def read_answer(message: bytes, size: int) -> Roster | None:
 
 
 class Rendezvous:
-    """Rank 0's side."""
+    """Rank 0's side. `counters` are its endpoint's."""
 
-    def __init__(self, own: Hello, address: str) -> None:
-        self._hellos, self._addresses = {0: own}, {0: address}
+    def __init__(self, own: Hello, address: str, counters: Mapping[str, int]) -> None:
+        self._hellos, self._addresses, self._counters = {0: own}, {0: address}, counters
         self._size, self._is_trusted = own.size, True
         self.waiting: dict[_core.Connection, int] = {}
         self._lost: set[int] = set()
@@ -157,6 +158,8 @@ class Rendezvous:
         gone = [rank for rank in missing if rank in self._gave_up]
         causes = [f"{name_ranks(absent)} had not joined"] if absent else []
         causes += [f"{name_ranks(gone)} came but gave up waiting"] if gone else []
+        if self._counters["auth_failures"]:
+            causes.append("a client was refused because its secret is not the same as rank 0's")
         return Timeout(f"the group of {self._size} timed out while forming: {', and '.join(causes)}")
 
     def fail(self, error: Error) -> None:
