@@ -37,13 +37,17 @@ class Completer:
         self._works: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="burstwire-torch", daemon=True)
         self._start = threading.Lock()
+        #: Keeps a work from being queued behind the end.
+        self._lock = threading.RLock()
         self._is_stopping = False
 
     def add(self, work: "Work", *, is_last: bool = False) -> None:
-        # A future's callback may wait for a further collective, which nobody else would complete.
-        if threading.current_thread() is self._thread or self._is_stopping:
+        with self._lock:
+            # A future's callback may wait for a further collective, which nobody else would complete.
+            if is_queued := threading.current_thread() is not self._thread and not self._is_stopping:
+                self._works.put(work)
+        if not is_queued:
             return work.complete(lambda: False)
-        self._works.put(work)
         if is_last:
             self._works.put(None)
         if self._start.acquire(blocking=False):
@@ -57,7 +61,8 @@ class Completer:
         _running.discard(self)
 
     def stop(self) -> None:
-        self._is_stopping = True
+        with self._lock:
+            self._is_stopping = True
         self._works.put(None)
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join()
