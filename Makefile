@@ -9,13 +9,14 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 unexport CONDA_PREFIX
-OVER_VERBS := tests/rdma/test_transport.py::test_the_suites_pass_over_verbs
+# `make test` runs these beside the rest, which takes about as long.
+SECOND_HALF := tests/conformance tests/group tests/simulation
 TORCH_BENCHES := benches/test_objects.py benches/test_groups.py
 ON_LANES := --transport udp --lanes -k 'not uvloop' tests/scenarios/test_large_messages.py \
 	$(foreach name,messages transfers read_ahead timeouts closing,tests/conformance/test_$(name).py)
 WHEEL_TESTS := $(addprefix test-wheel-on-,$(ON))
 
-.PHONY: demo build test test-host test-conformance test-verbs test-tcp test-encrypted test-others test-torch test-rdma test-release releases soak loom fuzz lint bench wheel check-package test-wheel $(WHEEL_TESTS) test-aarch64 clean
+.PHONY: demo build test test-host test-conformance test-tcp test-encrypted test-others test-torch test-rdma test-release releases soak loom fuzz lint bench wheel check-package test-wheel $(WHEEL_TESTS) test-aarch64 clean
 
 demo: build
 	@$(BIN)/burstwire perf
@@ -29,14 +30,10 @@ test: build $(VENV)/.test
 	$(MAKE) --jobs=2 --keep-going --output-sync --assume-old=build test-host test-conformance
 
 test-host: build $(VENV)/.test
-	$(BIN)/pytest --ignore tests/conformance --ignore tests/group --ignore tests/rdma --ignore tests/release --ignore tests/torch
+	$(BIN)/pytest $(addprefix --ignore ,$(SECOND_HALF) tests/rdma tests/release tests/torch)
 
 test-conformance: build $(VENV)/.test
-	$(BIN)/pytest tests/conformance tests/group tests/rdma --deselect $(OVER_VERBS)
-
-# In an emulated guest, this takes as long as all of `make test`.
-test-verbs: build $(VENV)/.test
-	$(BIN)/pytest $(OVER_VERBS)
+	$(BIN)/pytest $(SECOND_HALF)
 
 test-tcp: build $(VENV)/.test
 	$(BIN)/pytest tests/conformance tests/scenarios --transport tcp
@@ -49,6 +46,7 @@ test-encrypted: build $(VENV)/.test
 test-torch: build $(VENV)/.test $(VENV)/.torch
 	$(BIN)/pytest tests/torch $(TORCH_BENCHES)
 
+# In emulated guests, this takes as long as all of `make test`.
 test-rdma: build $(VENV)/.test
 	$(BIN)/pytest tests/rdma
 
