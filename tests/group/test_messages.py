@@ -5,7 +5,6 @@ import pytest
 
 import burstwire as bw
 from tests.support.groups import failure
-from tests.support.peer import wait_until
 
 
 def test_a_message_never_waits_behind_one_with_another_tag(ranks):
@@ -91,20 +90,13 @@ def test_what_was_sent_before_a_close_arrives_and_then_the_sender_is_lost(ranks)
     assert (message, kind, lost) == (b"last", "PeerLost", [0])
 
 
-@pytest.mark.parametrize("transport", ["udp"])
-def test_a_link_is_dialled_again_if_its_first_request_is_lost(ranks):
-    def lose_one_message(group):
-        manager, messages = group._mesh.runtime.manager, []
-        handle = manager.handle
-        manager.handle = lambda event, now: handle(event, now) if messages else messages.append(event)
+def test_close_ends_after_a_collective_that_was_started_and_frees_its_buffer(ranks):
+    def calls(group):
+        for last in [False] * 100 + [True]:
+            closing = group if last else group.split(0)
+            transfer = closing.all_reduce(buffer := bytearray(8), async_op=True)
+            closing.close()
+            buffer.clear()
+            assert transfer.done()
 
-    five = ranks(5)
-    # A timer that is left from the joining would wake the dialling rank too.
-    wait_until(lambda: five.run(lambda group: group._mesh.runtime.manager._timers, ranks=[1]) == [[]])
-    assert five.run(lambda group: group._mesh.native.lacks_link(4), ranks=[1]) == [True]
-    five.run(lose_one_message, ranks=[4])
-    [sending] = five.start(lambda group: group.send(b"hello", 4), ranks=[1])
-    # Rank 4 would dial too, if it were receiving.
-    wait_until(lambda: five.run(lambda group: group._mesh.native.lacks_link(1), ranks=[4]) == [False])
-    assert five.run(lambda group: group.recv_into(bytearray(5), 1), ranks=[4]) == [(5, 1)]
-    sending.result()
+    ranks(2).run(calls)

@@ -71,6 +71,11 @@ class Manager:
         count = self.population
         return count[State.REQ_SENT] + count[State.PROBING] + count[State.REP_SENT]
 
+    def is_answering(self, private_data: bytes) -> bool:
+        """Whether a client with this private data has been accepted, and its handshake has yet to end."""
+        sessions = self._requests.values() if self.population[State.REP_SENT] else ()
+        return any(it.state is State.REP_SENT and it.pending.private_data == private_data for it in sessions)
+
     def connect(
         self,
         dialled: str,

@@ -17,15 +17,15 @@ _PATIENCE = 0.02
 
 
 class _Dial(Outcome):
-    def __init__(self, native: _core.Mesh, member: int) -> None:
-        self._native, self._member = native, member
+    def __init__(self, native: _core.Mesh, member: int, unlinked: dict[int, str | None]) -> None:
+        self._native, self._member, self._unlinked = native, member, unlinked
 
     def established(self, connection: _core.Connection) -> None:
         self._native.attach(self._member, connection)
 
     def failed(self, error: Exception) -> None:
-        _log.info("rank %d counts as having left its group: %s", self._member, error)
-        self._native.give_up(self._member)
+        _log.info("rank %d could not be dialled: %s", self._member, error)
+        self._unlinked[self._member] = str(error)
 
 
 class Mesh:
@@ -40,6 +40,8 @@ class Mesh:
         #: When each member that is wanted is to be dialled.
         self._due: dict[int, float] = {}
         self._dialled: set[int] = set()
+        #: The members that may have left, each with the error of its dial if that has failed.
+        self._unlinked: dict[int, str | None] = {}
         #: On rank 0, it answers those that come too late.
         self.rendezvous: Rendezvous | None = None
 
@@ -80,6 +82,7 @@ class Mesh:
                 self.rendezvous.admit(conn)
             else:
                 conn._close_quietly()
+        self._give_up_unlinked()
         for member in [member for member, due in self._due.items() if due <= now]:
             del self._due[member]
             if member not in self._dialled and self.native.lacks_link(member):
@@ -87,14 +90,24 @@ class Mesh:
                 self._dial(member, now)
         return min(self._due.values(), default=None)
 
+    def _give_up_unlinked(self) -> None:
+        """A member's last messages may be on a link whose handshake has yet to end here."""
+        self._unlinked.update(dict.fromkeys(self.native.take_unlinked()))
+        for member in list(self._unlinked):
+            if not self.runtime.manager.is_answering(self._private_data(member)):
+                self.native.give_up(member, self._unlinked.pop(member))
+
+    def _private_data(self, dialler: int) -> bytes:
+        return self._password + dialler.to_bytes(2, "little")
+
     def _dial(self, member: int, now: float) -> None:
-        outcome = _Dial(self.native, member)
+        outcome = _Dial(self.native, member, self._unlinked)
         try:
-            target = Target.at(self._address(member), None, self._password + self._rank.to_bytes(2, "little"))
+            target = Target.at(self._address(member), None, self._private_data(self._rank))
             self.runtime.manager.connect(*target, outcome, now)
         except Error as error:
             outcome.failed(error)
-        # The manager's timers have run for this round already.
+        # The dial's timer, or its failure, needs another round.
         self.runtime.core.wake()
 
     def _before_close(self, is_clean: bool) -> None:

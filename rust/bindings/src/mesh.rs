@@ -78,6 +78,10 @@ impl Mesh {
         Ok(self.core(py)?.take_wanted())
     }
 
+    fn take_unlinked(&self, py: Python<'_>) -> PyResult<Vec<Id>> {
+        Ok(self.core(py)?.take_unlinked())
+    }
+
     fn lacks_link(&self, py: Python<'_>, id: Id) -> PyResult<bool> {
         Ok(self.core(py)?.lacks_link(id))
     }
@@ -92,8 +96,8 @@ impl Mesh {
         Ok(())
     }
 
-    fn give_up(&self, py: Python<'_>, id: Id) -> PyResult<()> {
-        self.core(py).map(|mesh| mesh.give_up(id))
+    fn give_up(&self, py: Python<'_>, id: Id, dial_error: Option<String>) -> PyResult<()> {
+        self.core(py).map(|mesh| mesh.give_up(id, dial_error))
     }
 
     fn lose(&self, py: Python<'_>, id: Id) -> PyResult<()> {
@@ -101,7 +105,10 @@ impl Mesh {
     }
 
     fn halt(&self, py: Python<'_>) -> PyResult<()> {
-        self.core(py).map(|mesh| mesh.halt())
+        let mesh = self.core(py)?;
+        mesh.halt();
+        release(&mesh.returns);
+        Ok(())
     }
 
     #[getter]
@@ -117,10 +124,12 @@ impl Mesh {
     /// Closes every group, and waits until what they have sent has been given to the connections.
     fn close(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
         let mesh = self.core(py)?;
-        block(py, &mut deadline(timeout), "group", |wait| {
+        let waited = block(py, &mut deadline(timeout), "group", |wait| {
             mesh.close_all();
             mesh.wait_until_over(wait)
-        })
+        });
+        release(&mesh.returns);
+        waited
     }
 
     /// In virtual time: does what the threads would. Returns when they next have something to do.

@@ -172,8 +172,11 @@ impl Transfer {
 
     /// Return whether `wait` would return or raise at once.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
-        self.task()
-            .map_or_else(|| self.on_connection().done(py), |task| own(py, task, "group").map(Task::is_done))
+        let Some(task) = self.task() else { return self.on_connection().done(py) };
+        let task = own(py, task, "group")?;
+        let is_done = task.is_done();
+        release(&task.group().mesh().returns);
+        Ok(is_done)
     }
 
     /// Stop the transfer if that is still possible, and return True if it has had no effect.

@@ -34,6 +34,11 @@ impl Error {
     pub(crate) fn lost(ranks: Vec<usize>, why: &str) -> Self {
         Self::Lost { text: format!("lost {}: {why}", name(&ranks)), ranks }
     }
+
+    pub(crate) fn left(members: &[Id], id: Id, dial_error: Option<&str>) -> Self {
+        let doubt = dial_error.map(|error| format!(", or cannot be reached ({error})")).unwrap_or_default();
+        Self::lost(ranks(members, |member| member == id), &format!("it has left the group{doubt}"))
+    }
 }
 
 /// The ranks of those `members` that are `chosen`.

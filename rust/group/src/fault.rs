@@ -37,7 +37,7 @@ impl Fault {
     pub fn error(&self, members: &[Id]) -> Error {
         let named = |id| name(&ranks(members, |member| member == id));
         match &self.cause {
-            Cause::Left(id) => Error::lost(ranks(members, |member| member == *id), "it has left the group"),
+            Cause::Left(id) => Error::left(members, *id, None),
             Cause::Failed(why) => {
                 let why: String = why.chars().take(200).flat_map(char::escape_debug).collect();
                 Error::lost(

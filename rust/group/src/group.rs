@@ -223,13 +223,16 @@ impl Group {
         drop(queue);
         let turn = Turn::new(self, Numbered { number, signature: call.signature }, self.expiry(timeout));
         let result = turn.run(&call, &mut workspace, wait);
-        self.end_turn(workspace);
+        self.end_turn(workspace, || ());
         result.inspect_err(|error| self.has_raised(error))
     }
 
+    /// The result shows as the turn becomes free. So a blocking call that follows can run on its own thread, and
+    /// a close cannot end first.
     #[inline]
-    pub(crate) fn end_turn(&self, workspace: Box<Workspace>) {
+    pub(crate) fn end_turn(&self, workspace: Box<Workspace>, show_result: impl FnOnce()) {
         let mut queue = lock(&self.queue);
+        show_result();
         (queue.running, queue.caller, queue.workspace) = (None, None, Some(workspace));
         let has_jobs = !queue.jobs.is_empty();
         drop(queue);
@@ -305,9 +308,7 @@ impl Group {
             let run = || turn.run(&job.call, &mut workspace, &mut Wait::new(&mut Deadline::never(), None));
             let result =
                 catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| Err(self.mesh.halt_for_bug()));
-            // The turn is free before the result shows, so that a blocking call which follows can run on its own thread.
-            self.end_turn(workspace);
-            job.slot.finish(result.map(|()| Outcome::Nothing));
+            self.end_turn(workspace, || job.slot.finish(result.map(|()| Outcome::Nothing)));
         }
     }
 

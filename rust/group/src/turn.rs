@@ -251,8 +251,7 @@ impl Stepped {
             });
             let result = result.await;
             drop(collective);
-            group.end_turn(workspace);
-            job.slot.finish(result.map(|()| Outcome::Nothing));
+            group.end_turn(workspace, || job.slot.finish(result.map(|()| Outcome::Nothing)));
         };
         Self { job: Box::pin(job), due }
     }

@@ -133,6 +133,9 @@ impl State {
                 Ok(Step::Done(Read::Notice(bytes))) => {
                     bytes.clone_into(buffer);
                     link.has_spoken = true;
+                    if number == 0 && !had_spoken {
+                        (peer.is_reached, self.has_news) = (true, true);
+                    }
                     self.on_notice(id, number, buffer)
                 }
                 Err(CoreError::TooSmall { .. }) => Err("a message is too long"),
@@ -152,12 +155,7 @@ impl State {
     fn on_end(&mut self, id: Id, number: u64, had_spoken: bool, error: &CoreError) {
         match error {
             CoreError::Lost(why) if had_spoken => self.on_death(id, why, error),
-            CoreError::Lost(_) | CoreError::Ended => {
-                self.mail.links.detach(id, number, error);
-                if self.mail.links.peer(id).links.is_empty() {
-                    self.on_gone(id, error);
-                }
-            }
+            CoreError::Lost(_) | CoreError::Ended => self.mail.links.on_end(id, number, error),
             _ => self.halt(error.clone().into()),
         }
     }

@@ -102,6 +102,10 @@ pub struct Peer {
     urgency: Option<bool>,
     /// It has closed or died, or cannot be reached. Nothing more goes to it or comes from it.
     pub is_gone: bool,
+    /// It has spoken on link 0. Until then, nothing that was sent to it is known to have a reader.
+    pub is_reached: bool,
+    /// Why it could not be dialled, if it is gone for that.
+    pub dial_error: Option<String>,
 }
 
 impl Peer {
@@ -111,6 +115,13 @@ impl Peer {
 
     pub fn is_flooded(&self) -> bool {
         self.queue.len() > MOST_QUEUED
+    }
+
+    /// Without link 0 nothing can go to the member. So it is told to give us up, while we still read what it has sent.
+    fn shut_down_if_mute(&self) {
+        if !self.links.contains_key(&0) {
+            self.links.values().for_each(|link| drop(link.connection.shutdown()));
+        }
     }
 
     /// It is done with a body's request once that has been written. What cannot be written is dropped: reading says why.
@@ -163,6 +174,8 @@ pub struct Links {
     watches: Arc<WatchSet<Connection>>,
     /// Whom to dial, and whether that is urgent.
     pub wanted: Vec<(Id, bool)>,
+    /// Those whose last link has ended. Only the connection manager knows whether another is on its way.
+    pub unlinked: Vec<Id>,
 }
 
 /// Names a link in the watch set.
@@ -172,7 +185,7 @@ pub fn token(id: Id, number: u64) -> u64 {
 
 impl Links {
     pub fn new(watches: Arc<WatchSet<Connection>>) -> Self {
-        Self { peers: BTreeMap::new(), watches, wanted: Vec::new() }
+        Self { peers: BTreeMap::new(), watches, wanted: Vec::new(), unlinked: Vec::new() }
     }
 
     pub fn peer(&mut self, id: Id) -> &mut Peer {
@@ -181,6 +194,15 @@ impl Links {
 
     pub fn is_gone(&self, id: Id) -> bool {
         self.peers.get(&id).is_some_and(|peer| peer.is_gone)
+    }
+
+    pub fn is_reached(&self, id: Id) -> bool {
+        self.peers.get(&id).is_some_and(|peer| peer.is_reached)
+    }
+
+    /// The error of a call that needs one of its `members` that has left.
+    pub fn has_left_error(&self, members: &[Id], id: Id) -> crate::Error {
+        crate::Error::left(members, id, self.peers.get(&id).and_then(|peer| peer.dial_error.as_deref()))
     }
 
     pub fn linked(&self) -> Vec<Id> {
@@ -213,10 +235,21 @@ impl Links {
         self.watches.insert(token(id, peer.links_made), connection);
         self.watches.inbox.post(token(id, peer.links_made));
         peer.links_made += 1;
+        peer.shut_down_if_mute();
         true
     }
 
-    pub fn detach(&mut self, id: Id, number: u64, ending: &Error) {
+    /// For a link that has ended, which is no sign of a death.
+    pub fn on_end(&mut self, id: Id, number: u64, ending: &Error) {
+        self.detach(id, number, ending);
+        let peer = self.peer(id);
+        peer.shut_down_if_mute();
+        if peer.links.is_empty() {
+            self.unlinked.push(id);
+        }
+    }
+
+    fn detach(&mut self, id: Id, number: u64, ending: &Error) {
         let peer = self.peers.entry(id).or_default();
         if number == 0 {
             peer.writing = None;

@@ -147,7 +147,8 @@ impl Mesh {
             lock(&self.pigeonhole).take();
             self.kick.notify();
         }
-        if state.is_over != was_over || !state.mail.links.wanted.is_empty() {
+        let Links { wanted, unlinked, .. } = &state.mail.links;
+        if state.is_over != was_over || !wanted.is_empty() || !unlinked.is_empty() {
             self.endpoint.wake();
         }
     }
@@ -236,6 +237,11 @@ impl Mesh {
         std::mem::take(&mut self.state.lock().0.mail.links.wanted)
     }
 
+    /// The members whose last link has ended. Each stays until `give_up`.
+    pub fn take_unlinked(&self) -> Vec<Id> {
+        std::mem::take(&mut self.state.lock().0.mail.links.unlinked)
+    }
+
     pub fn lacks_link(&self, id: Id) -> bool {
         self.change(|state| !state.mail.links.is_gone(id) && state.mail.links.peer(id).links.is_empty())
     }
@@ -248,10 +254,12 @@ impl Mesh {
         self.change(|state| state.attach(id, connection));
     }
 
-    /// A member could not be dialled. It may just have finished, so only a call that needs it fails.
-    pub fn give_up(&self, id: Id) {
+    /// No further link to a member will come. It may just have finished, so only a call that needs it fails.
+    pub fn give_up(&self, id: Id, dial_error: Option<String>) {
         self.change(|state| {
-            if state.mail.links.peer(id).links.is_empty() {
+            let peer = state.mail.links.peer(id);
+            if peer.links.is_empty() && !peer.is_gone {
+                peer.dial_error = dial_error;
                 state.on_gone(id, &CoreError::CLOSED);
             }
         });

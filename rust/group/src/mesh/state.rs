@@ -146,6 +146,9 @@ impl State {
                 if group.is_closed() { Error::CLOSED } else { Error::given_up() }
             }
             (_, Some(&first), _) => Error::lost(dead, &self.dead[&group.members[first]]),
+            (_, _, Some((Fault { cause: Cause::Left(id), .. }, _))) => {
+                self.mail.links.has_left_error(&group.members, *id)
+            }
             (_, _, Some((fault, heard_at))) => {
                 let is_open =
                     matches!(fault.cause, Cause::Timeout(_)) && fault.present.len() < group.members.len();
@@ -257,9 +260,9 @@ impl State {
                 entry.sent_to.extend(peer.filter(|_| is_send));
                 match (is_send && is_troubled).then(|| self.verdict(group, u64::MAX)) {
                     Some(Verdict::Broken(error)) => Some(error),
-                    _ => peer.filter(|&id| is_send && self.has_left(context, id)).map(|id| {
-                        Error::lost(ranks(&group.members, |member| member == id), "it has left the group")
-                    }),
+                    _ => peer
+                        .filter(|&id| is_send && self.has_left(context, id))
+                        .map(|id| self.mail.links.has_left_error(&group.members, id)),
                 }
             }
             _ => Some(Error::CLOSED),
@@ -423,8 +426,13 @@ impl State {
 
     fn finish_closes(&mut self) {
         let is_quiet = |context: u64| !self.mail.requests.values().any(|request| request.context == context);
+        // A short send is done before its link is, so the close has to learn whether that comes about.
+        let is_sure = |entry: &Entry| {
+            let is_settled = |&id: &Id| self.mail.links.is_reached(id) || self.mail.links.is_gone(id);
+            entry.group.has_told_loss.load(Relaxed) || entry.sent_to.iter().all(is_settled)
+        };
         let is_done = |(context, entry): &(&u64, &Entry)| {
-            !entry.closers.is_empty() && is_quiet(**context) && entry.group.retire()
+            !entry.closers.is_empty() && is_quiet(**context) && is_sure(entry) && entry.group.retire()
         };
         for context in self.groups.iter().filter(is_done).map(|(context, _)| *context).collect::<Vec<_>>() {
             let Some(Entry { group, sent_to, closers, .. }) = self.groups.remove(&context) else { continue };
@@ -432,9 +440,13 @@ impl State {
             self.has_news |= self.agreements.entries.contains_key(&context);
             self.mail.turn_all_away(context, true);
             let lost = ranks(&group.members, |id| sent_to.contains(&id) && self.dead.contains_key(&id));
-            let result = match lost.is_empty() || group.has_told_loss.load(Relaxed) {
-                true => Ok(Outcome::Nothing),
-                false => Err(Error::lost(lost, "it may have died before it had all that was sent to it")),
+            let result = match sent_to.iter().find(|&&id| !self.mail.links.is_reached(id)) {
+                _ if group.has_told_loss.load(Relaxed) => Ok(Outcome::Nothing),
+                _ if !lost.is_empty() => {
+                    Err(Error::lost(lost, "it may have died before it had all that was sent to it"))
+                }
+                Some(&id) => Err(self.mail.links.has_left_error(&group.members, id)),
+                None => Ok(Outcome::Nothing),
             };
             closers.iter().for_each(|slot| slot.finish(result.clone()));
         }
