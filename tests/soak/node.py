@@ -1,9 +1,11 @@
 """One process of the soak test: an echo server, clients and ranks of groups, which all check every byte."""
 
 import contextlib
+import gc
 import itertools
 import random
 import struct
+import sys
 import threading
 import time
 import traceback
@@ -64,6 +66,10 @@ class Node:
         group = bw.Group(address, rank=rank, size=size, timeout=PATIENCE)
         self._clients = [thread for thread in self._clients if thread.is_alive()]
         self._clients.append(self._start(self._work, group, victim))
+
+    def count_objects(self):
+        gc.collect()
+        return sys.getallocatedblocks()
 
     def count_endpoints(self):
         """Beyond the node's own: one for each group, which goes a little after that has closed."""

@@ -13,6 +13,7 @@ attribute reads and method calls, and turns into the real object in a function s
 import contextlib
 import ctypes
 import functools
+import inspect
 import itertools
 import os
 import pickle
@@ -253,7 +254,8 @@ def _map_leaves(value, function):
 def _export(value):
     if type(value) in _PLAIN:
         return value
-    key = next(_keys)
+    # Each read of a method makes a new object, and these would pile up.
+    key = (id(value.__self__), id(value.__func__)) if inspect.ismethod(value) else next(_keys)
     _objects[key] = value
     return Remote(key)
 
