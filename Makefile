@@ -10,7 +10,7 @@ export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 unexport CONDA_PREFIX
 # `make test` runs these beside the rest, which takes about as long.
-SECOND_HALF := tests/conformance tests/group tests/simulation
+SECOND_HALF := tests/conformance tests/group tests/simulation tests/cm tests/params tests/send_ring
 TORCH_BENCHES := benches/test_objects.py benches/test_groups.py
 ON_LANES := --transport udp --lanes -k 'not uvloop' tests/scenarios/test_large_messages.py \
 	$(foreach name,messages transfers read_ahead timeouts closing,tests/conformance/test_$(name).py)
