@@ -5,8 +5,10 @@ REFUSALS = "burstwire.refusals"
 
 
 def _write(level: int, message: str, *values: object, exc_info: bool = False, to: str = "burstwire") -> None:
-    import logging
-
+    try:
+        import logging
+    except (OSError, ImportError, MemoryError):
+        return  # The process has run out of something, and the caller still has to deal with that.
     logging.getLogger(to).log(level, message, *values, exc_info=exc_info, stacklevel=3)
 
 

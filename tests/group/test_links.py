@@ -1,6 +1,8 @@
 """The first message between two ranks, which makes their link. Of five ranks, 1 and 4 begin with none."""
 
+import logging.handlers
 import resource
+import sys
 
 import pytest
 
@@ -48,10 +50,16 @@ def has_dialled(group, rank):
 
 
 @pytest.fixture
-def five(ranks):
-    five = ranks(5)
+def options():
+    return {}
+
+
+@pytest.fixture
+def five(ranks, options):
+    five = ranks(5, **options)
     for rank in range(5):
         wait_until(lambda rank=rank: not on(five, rank, lacks_link, (rank + 1) % 5))
+    wait_until(lambda: not any(five.run(lambda group: group._mesh.runtime.manager.handshakes)))
     assert [on(five, rank, lacks_link, 4) for rank in range(4)] == [False, True, False, False]
     return five
 
@@ -121,6 +129,8 @@ def test_two_ranks_give_each_other_up_if_the_link_that_one_writes_to_was_never_t
 @pytest.mark.parametrize("length", [5, 100_000], ids=["from close", "from send"])
 def test_a_message_for_a_rank_that_cannot_be_dialled_is_an_error_that_says_why(five, length):
     def send_without_descriptors(group):
+        # The first message for the log then has to open a file too.
+        del sys.modules["logging"]
         resource.setrlimit(resource.RLIMIT_NOFILE, (0, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
         group.send(bytes(length), 4)
         group.close()
@@ -129,3 +139,41 @@ def test_a_message_for_a_rank_that_cannot_be_dialled_is_an_error_that_says_why(f
     assert (kind, lost) == ("PeerLost", [4])
     assert "cannot be reached" in text
     assert "Too many open files" in text
+
+
+@over_udp
+def test_a_collectives_message_for_a_rank_that_was_never_reached_is_logged(five):
+    def send_to_the_root(group):
+        logging.getLogger("burstwire").addHandler(log := logging.handlers.BufferingHandler(10))
+        group.gather(None, b"1", 4)
+        group.close()
+        wait_until(lambda: log.buffer)
+        return log.buffer[0].getMessage()
+
+    on(five, 4, bw.Group.close)
+    assert "its messages for rank 4 were not delivered: cannot connect" in on(five, 1, send_to_the_root)
+
+
+@over_udp
+def test_a_cancelled_send_to_a_rank_that_has_left_is_no_loss(five):
+    on(five, 4, bw.Group.close)
+    assert on(five, 1, lambda group: (group.isend(bytes(100_000), 4).cancel(), group.close())) == (True, None)
+
+
+@over_udp
+def test_a_send_fails_as_soon_as_the_link_has_ended(five):
+    on(five, 1, lambda group: setattr(group._mesh, "_give_up_unlinked", lambda now: None))
+    wait_until(lambda: not on(five, 2, lacks_link, 1))
+    on(five, 2, bw.Group.close)
+    wait_until(lambda: on(five, 1, lacks_link, 2))
+    assert on(five, 1, failure, bw.Group.send, b"hello", 2)[::2] == ("PeerLost", [2])
+
+
+@over_udp
+@pytest.mark.parametrize("options", [{"peer_timeout": 3}])
+def test_a_handshake_that_never_ends_hides_a_rank_that_has_left_only_for_peer_timeout(five):
+    on(five, 4, delay_handshakes)
+    on(five, 1, lambda group: group.gather(None, b"1", 4))
+    wait_until(lambda: not on(five, 1, lacks_link, 4))
+    on(five, 1, bw.Group.close)
+    assert on(five, 4, failure, bw.Group.recv_into, bytearray(5), 1)[::2] == ("PeerLost", [1])

@@ -42,6 +42,8 @@ class Mesh:
         self._dialled: set[int] = set()
         #: The members that may have left, each with the error of its dial if that has failed.
         self._unlinked: dict[int, str | None] = {}
+        #: When to stop waiting for the handshake of one of those.
+        self._awaited_until: dict[int, float] = {}
         #: On rank 0, it answers those that come too late.
         self.rendezvous: Rendezvous | None = None
 
@@ -82,20 +84,27 @@ class Mesh:
                 self.rendezvous.admit(conn)
             else:
                 conn._close_quietly()
-        self._give_up_unlinked()
+        self._give_up_unlinked(now)
         for member in [member for member, due in self._due.items() if due <= now]:
             del self._due[member]
             if member not in self._dialled and self.native.lacks_link(member):
                 self._dialled.add(member)
                 self._dial(member, now)
-        return min(self._due.values(), default=None)
+        return min([*self._due.values(), *self._awaited_until.values()], default=None)
 
-    def _give_up_unlinked(self) -> None:
+    def _give_up_unlinked(self, now: float) -> None:
         """A member's last messages may be on a link whose handshake has yet to end here."""
         self._unlinked.update(dict.fromkeys(self.native.take_unlinked()))
-        for member in list(self._unlinked):
-            if not self.runtime.manager.is_answering(self._private_data(member)):
-                self.native.give_up(member, self._unlinked.pop(member))
+        for member, dial_error in list(self._unlinked.items()):
+            until = self._awaited_until.setdefault(member, now + self.runtime.limits.peer_timeout)
+            if now < until and self.runtime.manager.is_answering(self._private_data(member)):
+                continue
+            del self._unlinked[member], self._awaited_until[member]
+            if self.native.give_up(member, dial_error):
+                why = dial_error or "it has left"
+                _log.warning(
+                    "rank %d: its messages for rank %d were not delivered: %s", self._rank, member, why
+                )
 
     def _private_data(self, dialler: int) -> bytes:
         return self._password + dialler.to_bytes(2, "little")

@@ -96,7 +96,7 @@ impl Mesh {
         Ok(())
     }
 
-    fn give_up(&self, py: Python<'_>, id: Id, dial_error: Option<String>) -> PyResult<()> {
+    fn give_up(&self, py: Python<'_>, id: Id, dial_error: Option<String>) -> PyResult<bool> {
         self.core(py).map(|mesh| mesh.give_up(id, dial_error))
     }
 

@@ -104,6 +104,8 @@ pub struct Peer {
     pub is_gone: bool,
     /// It has spoken on link 0. Until then, nothing that was sent to it is known to have a reader.
     pub is_reached: bool,
+    /// The send of a short message to it has succeeded, which waits for no answer.
+    pub was_sent_eagerly: bool,
     /// Why it could not be dialled, if it is gone for that.
     pub dial_error: Option<String>,
 }
@@ -117,9 +119,14 @@ impl Peer {
         self.queue.len() > MOST_QUEUED
     }
 
-    /// Without link 0 nothing can go to the member. So it is told to give us up, while we still read what it has sent.
+    /// Whether the link that is written to has ended.
+    fn is_mute(&self) -> bool {
+        self.links_made > 0 && !self.links.contains_key(&0)
+    }
+
+    /// A member that nothing can go to is told to give us up, while we still read what it has sent.
     fn shut_down_if_mute(&self) {
-        if !self.links.contains_key(&0) {
+        if self.is_mute() {
             self.links.values().for_each(|link| drop(link.connection.shutdown()));
         }
     }
@@ -196,8 +203,13 @@ impl Links {
         self.peers.get(&id).is_some_and(|peer| peer.is_gone)
     }
 
-    pub fn is_reached(&self, id: Id) -> bool {
-        self.peers.get(&id).is_some_and(|peer| peer.is_reached)
+    pub fn is_mute(&self, id: Id) -> bool {
+        self.peers.get(&id).is_some_and(Peer::is_mute)
+    }
+
+    /// Whether a send to it has succeeded, though it has yet to be reached.
+    pub fn is_owed(&self, id: Id) -> bool {
+        self.peers.get(&id).is_some_and(|peer| peer.was_sent_eagerly && !peer.is_reached)
     }
 
     /// The error of a call that needs one of its `members` that has left.
@@ -220,7 +232,10 @@ impl Links {
     /// Sends `greeting` first. Returns whether the link was taken.
     pub fn attach(&mut self, id: Id, connection: &Arc<Connection>, greeting: &Notice) -> bool {
         let peer = self.peers.entry(id).or_default();
-        connection.try_send(&[&borsh::to_vec(greeting).unwrap_or_default()]);
+        // A new connection has room for it. Unlike `try_send`, this goes even if the progress thread has the lock.
+        let greeting = Box::new(borsh::to_vec(greeting).unwrap_or_default());
+        connection.send(Driver::Task, greeting).map(|sending| step(&sending)).ok();
+        tidy(connection);
         if peer.is_gone || peer.links_made == MOST_LINKS {
             connection.close_quietly();
             return false;

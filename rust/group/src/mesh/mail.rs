@@ -147,6 +147,7 @@ impl Mail {
         if span.len() <= MOST_EAGER && account.spent + cost <= CREDIT {
             account.spent += cost;
             self.links.tell_with(to, &Notice::Eager { context, channel }, span.bytes());
+            self.links.peer(to).was_sent_eagerly = true;
             request.slot.finish(Ok(Outcome::Nothing));
         } else if account.offers_made == MOST_OFFERS {
             match channel.call() {

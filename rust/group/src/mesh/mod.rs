@@ -255,14 +255,17 @@ impl Mesh {
     }
 
     /// No further link to a member will come. It may just have finished, so only a call that needs it fails.
-    pub fn give_up(&self, id: Id, dial_error: Option<String>) {
+    /// Returns whether that loses a message whose send has succeeded.
+    pub fn give_up(&self, id: Id, dial_error: Option<String>) -> bool {
         self.change(|state| {
             let peer = state.mail.links.peer(id);
-            if peer.links.is_empty() && !peer.is_gone {
+            let is_new = peer.links.is_empty() && !peer.is_gone;
+            if is_new {
                 peer.dial_error = dial_error;
                 state.on_gone(id, &CoreError::CLOSED);
             }
-        });
+            is_new && state.mail.links.is_owed(id)
+        })
     }
 
     /// For a member that has died while it was joining.

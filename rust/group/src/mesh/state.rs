@@ -261,7 +261,7 @@ impl State {
                 match (is_send && is_troubled).then(|| self.verdict(group, u64::MAX)) {
                     Some(Verdict::Broken(error)) => Some(error),
                     _ => peer
-                        .filter(|&id| is_send && self.has_left(context, id))
+                        .filter(|&id| is_send && (self.has_left(context, id) || self.mail.links.is_mute(id)))
                         .map(|id| self.mail.links.has_left_error(&group.members, id)),
                 }
             }
@@ -428,7 +428,7 @@ impl State {
         let is_quiet = |context: u64| !self.mail.requests.values().any(|request| request.context == context);
         // A short send is done before its link is, so the close has to learn whether that comes about.
         let is_sure = |entry: &Entry| {
-            let is_settled = |&id: &Id| self.mail.links.is_reached(id) || self.mail.links.is_gone(id);
+            let is_settled = |&id: &Id| !self.mail.links.is_owed(id) || self.mail.links.is_gone(id);
             entry.group.has_told_loss.load(Relaxed) || entry.sent_to.iter().all(is_settled)
         };
         let is_done = |(context, entry): &(&u64, &Entry)| {
@@ -440,7 +440,7 @@ impl State {
             self.has_news |= self.agreements.entries.contains_key(&context);
             self.mail.turn_all_away(context, true);
             let lost = ranks(&group.members, |id| sent_to.contains(&id) && self.dead.contains_key(&id));
-            let result = match sent_to.iter().find(|&&id| !self.mail.links.is_reached(id)) {
+            let result = match sent_to.iter().find(|&&id| self.mail.links.is_owed(id)) {
                 _ if group.has_told_loss.load(Relaxed) => Ok(Outcome::Nothing),
                 _ if !lost.is_empty() => {
                     Err(Error::lost(lost, "it may have died before it had all that was sent to it"))
