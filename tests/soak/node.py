@@ -67,7 +67,7 @@ class Node:
         self._clients = [thread for thread in self._clients if thread.is_alive()]
         self._clients.append(self._start(self._work, group, victim))
 
-    def count_objects(self):
+    def count_blocks(self):
         gc.collect()
         return sys.getallocatedblocks()
 

@@ -18,7 +18,7 @@ LOSS = 0.02
 #: The mean time from one kill to the next.
 KILL_EVERY = 4.0
 #: How far the median of a quarter of the samples may move without a leak.
-NOISE = {"memory": 8 * MiB, "objects": 2000, "descriptors": 1, "mappings": 4}
+NOISE = {"memory": 8 * MiB, "blocks": 2000, "descriptors": 1, "mappings": 4}
 
 # Left to itself, malloc keeps ever larger freed buffers, which would hide a leak in its noise.
 ENVIRONMENT = {"BURSTWIRE_SECRET": "soak", "MALLOC_MMAP_THRESHOLD_": "131072"}
@@ -93,7 +93,7 @@ def soak(members, seconds, kill_every):
         time.sleep(draw.uniform(0.5, 1.5) * kill_every)
         for member in survivors:
             wait_until(lambda node=member.node: node.count_endpoints() == 2, PATIENCE)
-            samples[member].append(member.node.sample() | {"objects": member.node.count_objects()})
+            samples[member].append(member.node.sample() | {"blocks": member.node.count_blocks()})
         victim.node.sample()
         victim.close()
         # The port stays dead for long enough to be noticed, or is taken over before anybody has asked.
