@@ -9,14 +9,15 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 unexport CONDA_PREFIX
-# `make test` runs these beside the rest, which takes about as long.
-SECOND_HALF := tests/conformance tests/group tests/simulation tests/cm tests/params tests/send_ring
+# `make test` runs these two lists beside the rest. The three take about as long, and wait enough to fit two cores.
+WITH_CONFORMANCE := tests/conformance tests/cm tests/params tests/send_ring tests/sa
+WITH_GROUPS := tests/group tests/simulation tests/objects tests/aio tests/docs tests/package
 TORCH_BENCHES := benches/test_objects.py benches/test_groups.py
 ON_LANES := --transport udp --lanes -k 'not uvloop' tests/scenarios/test_large_messages.py \
 	$(foreach name,messages transfers read_ahead timeouts closing,tests/conformance/test_$(name).py)
 WHEEL_TESTS := $(addprefix test-wheel-on-,$(ON))
 
-.PHONY: demo build test test-host test-conformance test-tcp test-encrypted test-others test-torch test-rdma test-release releases soak loom fuzz lint bench wheel check-package test-wheel $(WHEEL_TESTS) test-aarch64 clean
+.PHONY: demo build test test-host test-conformance test-groups test-tcp test-encrypted test-others test-torch test-rdma test-release releases soak loom fuzz lint bench wheel check-package test-wheel $(WHEEL_TESTS) test-aarch64 clean
 
 demo: build
 	@$(BIN)/burstwire perf
@@ -27,13 +28,16 @@ build: $(VENV)/.base
 
 test: build $(VENV)/.test
 	cargo test --locked --profile checked --workspace --exclude burstwire-bindings
-	$(MAKE) --jobs=2 --keep-going --output-sync --assume-old=build test-host test-conformance
+	$(MAKE) --jobs=3 --keep-going --output-sync --assume-old=build test-host test-conformance test-groups
 
 test-host: build $(VENV)/.test
-	$(BIN)/pytest $(addprefix --ignore ,$(SECOND_HALF) tests/rdma tests/release tests/torch)
+	$(BIN)/pytest $(addprefix --ignore ,$(WITH_CONFORMANCE) $(WITH_GROUPS) tests/rdma tests/release tests/torch)
 
 test-conformance: build $(VENV)/.test
-	$(BIN)/pytest $(SECOND_HALF)
+	$(BIN)/pytest $(WITH_CONFORMANCE)
+
+test-groups: build $(VENV)/.test
+	$(BIN)/pytest $(WITH_GROUPS)
 
 test-tcp: build $(VENV)/.test
 	$(BIN)/pytest tests/conformance tests/scenarios --transport tcp
