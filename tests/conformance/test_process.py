@@ -81,7 +81,8 @@ def test_ctrl_c_ends_a_receive(world, pair):
 def test_ctrl_c_ends_a_send_and_delivers_nothing(world):
     near, far = world.pair(window=64 * KiB)
     large = bytes(MiB)
-    count = traffic.fill(near, MiB, world.moment)
+    # The peer reads one long message ahead, so each later one blocks.
+    near.send(numbered(0, MiB), timeout=world.patience)
     with interrupted(world):
         near.send(large)
     with interrupted(world):
@@ -89,7 +90,7 @@ def test_ctrl_c_ends_a_send_and_delivers_nothing(world):
     with interrupted(world) as caught:
         near.send_many([large, b"never"])
     assert caught.value.sent == 0
-    world.far.run(traffic.expect_numbered, far, count, MiB)
+    world.far.run(traffic.expect_numbered, far, 1, MiB)
     reading = world.far.start(far.recv)
     near.send(b"after")
     assert reading.result() == b"after"

@@ -106,7 +106,10 @@ def exchange(one, other):
 
 
 def fill(conn, size, timeout):
-    """Send numbered messages to a peer that does not read, until one times out. Returns how many went."""
+    """Send numbered messages to a peer that does not read, until one times out. Returns how many went.
+
+    A slow peer can cause that timeout too, so do not count on the next send to block.
+    """
     for number in itertools.count():
         assert number * size < 256 * MiB, "the sender was never held back"
         try:
