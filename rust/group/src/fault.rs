@@ -34,10 +34,10 @@ pub struct Fault {
 }
 
 impl Fault {
-    pub fn error(&self, members: &[Id]) -> Error {
+    pub fn error(&self, members: &[Id], error_for_left: impl FnOnce(Id) -> Error) -> Error {
         let named = |id| name(&ranks(members, |member| member == id));
         match &self.cause {
-            Cause::Left(id) => Error::left(members, *id, None),
+            Cause::Left(id) => error_for_left(*id),
             Cause::Failed(why) => {
                 let why: String = why.chars().take(200).flat_map(char::escape_debug).collect();
                 Error::lost(

@@ -213,7 +213,7 @@ impl Links {
     }
 
     /// The error of a call that needs one of its `members` that has left.
-    pub fn has_left_error(&self, members: &[Id], id: Id) -> crate::Error {
+    pub fn error_for_left(&self, members: &[Id], id: Id) -> crate::Error {
         crate::Error::left(members, id, self.peers.get(&id).and_then(|peer| peer.dial_error.as_deref()))
     }
 

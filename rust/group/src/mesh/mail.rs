@@ -476,7 +476,7 @@ impl Mail {
         let Some(request) = self.requests.get(&number) else { return };
         match request.channel.call() {
             Some(call) => self.faults.push((request.context, call.number, Cause::Left(id))),
-            None => self.cancel(number, self.links.has_left_error(&request.members, id)),
+            None => self.cancel(number, self.links.error_for_left(&request.members, id)),
         }
     }
 }

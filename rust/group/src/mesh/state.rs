@@ -146,16 +146,13 @@ impl State {
                 if group.is_closed() { Error::CLOSED } else { Error::given_up() }
             }
             (_, Some(&first), _) => Error::lost(dead, &self.dead[&group.members[first]]),
-            (_, _, Some((Fault { cause: Cause::Left(id), .. }, _))) => {
-                self.mail.links.has_left_error(&group.members, *id)
-            }
             (_, _, Some((fault, heard_at))) => {
                 let is_open =
                     matches!(fault.cause, Cause::Timeout(_)) && fault.present.len() < group.members.len();
                 if is_open && self.clock.now() < heard_at + ROLL_CALL {
                     return Verdict::RollCall(heard_at + ROLL_CALL);
                 }
-                fault.error(&group.members)
+                fault.error(&group.members, |id| self.mail.links.error_for_left(&group.members, id))
             }
             _ => return Verdict::Sound,
         })
@@ -262,7 +259,7 @@ impl State {
                     Some(Verdict::Broken(error)) => Some(error),
                     _ => peer
                         .filter(|&id| is_send && (self.has_left(context, id) || self.mail.links.is_mute(id)))
-                        .map(|id| self.mail.links.has_left_error(&group.members, id)),
+                        .map(|id| self.mail.links.error_for_left(&group.members, id)),
                 }
             }
             _ => Some(Error::CLOSED),
@@ -445,7 +442,7 @@ impl State {
                 _ if !lost.is_empty() => {
                     Err(Error::lost(lost, "it may have died before it had all that was sent to it"))
                 }
-                Some(&id) => Err(self.mail.links.has_left_error(&group.members, id)),
+                Some(&id) => Err(self.mail.links.error_for_left(&group.members, id)),
                 None => Ok(Outcome::Nothing),
             };
             closers.iter().for_each(|slot| slot.finish(result.clone()));
