@@ -3,6 +3,7 @@
 import logging.handlers
 import resource
 import sys
+import time
 
 import pytest
 
@@ -177,3 +178,22 @@ def test_a_handshake_that_never_ends_hides_a_rank_that_has_left_only_for_peer_ti
     wait_until(lambda: not on(five, 1, lacks_link, 4))
     on(five, 1, bw.Group.close)
     assert on(five, 4, failure, bw.Group.recv_into, bytearray(5), 1)[::2] == ("PeerLost", [1])
+
+
+@over_udp
+def test_a_rank_that_has_given_the_sender_up_does_not_pass_for_reached(five):
+    on(five, 4, lambda group: group._mesh.native.give_up(1, "as if its dial had timed out"))
+    on(five, 1, lambda group: group.send(b"hello", 4))
+    assert on(five, 1, failure, bw.Group.close)[::2] == ("PeerLost", [4])
+
+
+@over_udp
+def test_a_process_that_ends_by_an_exception_delivers_what_waits_for_a_link(five):
+    five.processes[4].stop()
+    on(five, 1, lambda group: group.send(b"hello", 4))
+    five.processes[1].interrupt()
+    # Time enough for an exit that does not wait.
+    time.sleep(0.3)
+    five.processes[4].resume()
+    assert five.processes[1].wait() != 0
+    assert on(five, 4, lambda group: group.recv_into(bytearray(5), 1)) == (5, 1)

@@ -10,7 +10,7 @@ from typing import Any, Self
 from burstwire import _core
 from burstwire._interrupts import clear_frames, let_through
 from burstwire._waiting import Deadline
-from burstwire.errors import AuthError, Error, PeerLost
+from burstwire.errors import AuthError, Error, PeerLost, Timeout
 from burstwire.group._join import join, read_options
 from burstwire.group._launcher import find_seat
 from burstwire.group._mesh import Mesh
@@ -191,24 +191,26 @@ class Group(_core.Group):
         return self._mesh.runtime.stats() | self._counters() | {"links": self._mesh.native.link_count()}
 
     def close(self, *, timeout: float | None = None) -> None:
-        """Wait for the collectives and sends that were started, and leave the group.
+        """Wait until the collectives and sends that were started have been delivered, and leave the group.
 
-        Other ranks' calls that need this one then raise `PeerLost`. Raises `Timeout` after `timeout` seconds.
+        Other ranks' calls that need this one then raise `PeerLost`. Raises `PeerLost` itself if a message may
+        have been lost and no call has said so yet. After `timeout` seconds it aborts, and raises `Timeout`.
         Leaving a `with` block closes the group, or aborts it after an exception.
         """
         deadline = Deadline(timeout)
         try:
             self._close(timeout)
-        except PeerLost:
-            self._mesh.close_if_unused(deadline.left())
+        except (PeerLost, Timeout):
+            with suppress(Timeout):
+                self._mesh.close_if_unused(deadline)
             raise
-        self._mesh.close_if_unused(deadline.left())
+        self._mesh.close_if_unused(deadline)
 
     def abort(self) -> None:
         """Leave the group at once, without finishing what was started. The other ranks get `PeerLost`."""
         self._abort()
         with suppress(Error):
-            self._mesh.close_if_unused(1.0)
+            self._mesh.close_if_unused(Deadline(1.0))
 
     def __enter__(self) -> Self:
         return self

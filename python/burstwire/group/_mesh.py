@@ -6,6 +6,7 @@ from contextlib import suppress
 from burstwire import _core, _log, address
 from burstwire._node.dial import Target
 from burstwire._node.runtime import Runtime
+from burstwire._waiting import Deadline
 from burstwire.cm.session import Outcome
 from burstwire.errors import Error
 from burstwire.group._rendezvous import Rendezvous, Roster
@@ -14,6 +15,8 @@ from burstwire.listener import Listener
 _LINK = b"burstwire link "
 #: A link that is not urgent is dialled after this many seconds, unless the other end has by then.
 _PATIENCE = 0.02
+#: The connections have this many seconds to end cleanly, even after a close that has failed.
+_LAST_WORDS = 0.25
 
 
 class _Dial(Outcome):
@@ -70,8 +73,11 @@ class Mesh:
     def _serve(self, now: float) -> float | None:
         for member, is_urgent in self.native.take_wanted():
             self._due[member] = now if is_urgent else now + _PATIENCE
-        if self.runtime.closed or self.native.is_over:
+        if is_over := self.runtime.closed or self.native.is_over:
             self.native.halt()
+        for text in self.native.take_warnings():
+            _log.warning("a group has ended without a call of close, which would have raised: %s", text)
+        if is_over:
             self.runtime.driver.service = self.runtime.before_close = None
             self._listener._backlog.closed = True
             self._listener._hold.release()
@@ -122,14 +128,19 @@ class Mesh:
     def _before_close(self, is_clean: bool) -> None:
         if is_clean:
             self.native.close(None)
+        else:
+            self.native.flush()
         self.native.halt()
 
-    def close_if_unused(self, timeout: float | None) -> None:
+    def close_if_unused(self, deadline: Deadline) -> None:
         """After a group's close: if that was the last, waits for the delivery and frees the port."""
         if not (self.runtime.core.inherited or self.native.is_in_use):
+            patience = _LAST_WORDS
             try:
-                self.native.close(timeout)
+                self.native.close(deadline.left())
+                patience = max(deadline.left(), _LAST_WORDS)
             finally:
+                self.native.halt()
                 # The mesh has said which of the losses matter.
                 with suppress(Error):
-                    self.runtime.close(timeout)
+                    self.runtime.close(patience)

@@ -31,7 +31,7 @@ impl Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         if let Some(group) = self.0.get().ok().filter(|group| !group.is_closed()) {
-            group.close();
+            group.leave();
         }
     }
 }
@@ -82,6 +82,10 @@ impl Mesh {
         Ok(self.core(py)?.take_unlinked())
     }
 
+    fn take_warnings(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        Ok(self.core(py)?.take_warnings())
+    }
+
     fn lacks_link(&self, py: Python<'_>, id: Id) -> PyResult<bool> {
         Ok(self.core(py)?.lacks_link(id))
     }
@@ -121,7 +125,13 @@ impl Mesh {
         self.0.get().map_or(true, |mesh| mesh.is_over())
     }
 
-    /// Closes every group, and waits until what they have sent has been given to the connections.
+    /// Waits until what the groups have sent has been given to the connections.
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        let mesh = self.core(py)?;
+        block(py, &mut deadline(None), "group", |wait| mesh.flush(wait))
+    }
+
+    /// Closes every group, and waits until the other members hold what they have sent.
     fn close(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
         let mesh = self.core(py)?;
         let waited = block(py, &mut deadline(timeout), "group", |wait| {

@@ -382,25 +382,38 @@ impl Group {
         let slot = Arc::<Slot>::default();
         self.mesh.change(|state| state.shrink(self, &slot));
         self.has_told_loss.store(true, Relaxed);
-        self.close();
+        self.leave();
         Ok(Task { group: self.clone(), slot, work: Work::Shrink })
     }
 
-    /// Fails the calls that threads are blocked in, and the receives. The task is done once the other transfers are.
+    /// Fails the calls that threads are blocked in, and the receives. The task is done once the other transfers are,
+    /// and the ranks that were sent a tagged message hold it.
     pub fn close(self: &Arc<Self>) -> Task {
-        let queue = lock(&self.queue);
-        self.is_closed.store(true, SeqCst);
-        let (caller, slot) = (queue.caller, Arc::<Slot>::default());
-        drop(queue);
-        if caller.is_some() {
-            self.raise(Cause::Left(self.mesh.me));
-        }
-        self.mesh.change(|state| state.close(self.context, &slot));
+        let slot = Arc::<Slot>::default();
         // A signal handler cannot wait for the call that it has interrupted.
-        if caller == Some(thread_id()) {
+        if lock(&self.queue).caller == Some(thread_id()) {
+            self.leave();
             slot.finish(Ok(Outcome::Nothing));
+        } else {
+            self.begin_close(Some(&slot));
         }
         Task { group: self.clone(), slot, work: Work::Close }
+    }
+
+    /// A close that nobody waits for.
+    pub fn leave(&self) {
+        self.begin_close(None);
+    }
+
+    fn begin_close(&self, waiter: Option<&Arc<Slot>>) {
+        let queue = lock(&self.queue);
+        self.is_closed.store(true, SeqCst);
+        let has_caller = queue.caller.is_some();
+        drop(queue);
+        if has_caller {
+            self.raise(Cause::Left(self.mesh.me));
+        }
+        self.mesh.change(|state| state.close(self.context, waiter));
     }
 
     /// Closes without finishing anything. The other ranks' calls raise.
@@ -413,6 +426,6 @@ impl Group {
                 state.raise(self.context, self.first_unfinished(), Cause::Left(self.mesh.me));
             }
         });
-        self.close();
+        self.leave();
     }
 }

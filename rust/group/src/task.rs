@@ -27,14 +27,17 @@ pub enum Outcome {
 pub struct Slot {
     result: Mutex<Option<Result<Outcome>>>,
     is_done: AtomicBool,
+    /// The program has said that it no longer wants the call, which may have failed before that.
+    is_cancelled: AtomicBool,
     signal: Signal,
     kept: Mutex<Option<(Kept, Arc<Returns>)>>,
 }
 
 impl Slot {
     pub fn new(kept: Option<Kept>, returns: &Arc<Returns>) -> Arc<Self> {
-        let (result, is_done, signal) = Default::default();
-        Arc::new(Self { result, is_done, signal, kept: kept.map(|kept| (kept, returns.clone())).into() })
+        let (result, is_done, is_cancelled, signal) = Default::default();
+        let kept = kept.map(|kept| (kept, returns.clone())).into();
+        Arc::new(Self { result, is_done, is_cancelled, signal, kept })
     }
 
     /// Whether it was started with `Kept`, and is not over.
@@ -45,6 +48,15 @@ impl Slot {
     #[inline]
     pub fn is_done(&self) -> bool {
         self.is_done.load(Acquire)
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Acquire)
+    }
+
+    /// Its result, which the program has not been told of by this.
+    pub fn peek(&self) -> Option<Result<Outcome>> {
+        lock(&self.result).clone()
     }
 
     /// A result that is there already stands.
@@ -107,8 +119,7 @@ impl Task {
 
     /// For a task that is done.
     pub fn result(&self) -> Result<Outcome> {
-        let result = lock(&self.slot.result).clone().expect("the task is done");
-        result.inspect_err(|error| self.group.has_raised(error))
+        self.slot.peek().expect("the task is done").inspect_err(|error| self.group.has_raised(error))
     }
 
     /// If the wait ends first, the task goes on.
@@ -132,8 +143,9 @@ impl Task {
     /// Stops a tagged send or receive if it can. Returns whether it has ended without taking effect.
     pub fn cancel(&self) -> bool {
         let Work::Tagged(request) = self.work else { return false };
+        self.slot.is_cancelled.store(true, Release);
         self.group.mesh.change(|state| state.cancel(request, burstwire_core::Error::CANCELLED.into()));
-        self.result().is_err()
+        matches!(self.slot.peek(), Some(Err(_)))
     }
 
     /// For a blocking call whose wait has ended in `cause`: returns once nothing uses its memory.

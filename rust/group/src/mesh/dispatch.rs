@@ -119,7 +119,7 @@ impl State {
                 }
             }
         }
-        self.has_news |= self.groups.is_empty();
+        self.has_news |= self.is_closing();
         for _ in 0..BURST {
             let peer = self.mail.links.peer(id);
             let is_flooded = peer.is_flooded();

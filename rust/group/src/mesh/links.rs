@@ -20,7 +20,20 @@ pub const MOST_QUEUED: usize = 1 << 19;
 
 pub enum Item {
     Bytes(Vec<u8>),
-    Body { request: u64, span: Span },
+    Body {
+        request: u64,
+        span: Span,
+    },
+    /// Holds up the rest until the peer's library has all that is ahead of it.
+    Confirm,
+}
+
+/// What an operation on the link that is written to is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Bytes,
+    Body(u64),
+    Confirm,
 }
 
 /// Where the next message on a link goes.
@@ -92,9 +105,10 @@ impl Link {
 
 #[derive(Default)]
 pub struct Peer {
-    /// With the request, if it is a body.
-    writing: Option<(Operation, Option<u64>)>,
+    writing: Option<(Operation, Purpose)>,
     queue: VecDeque<Item>,
+    /// How many `Item::Confirm` have yet to succeed. After one that fails, the peer will soon be gone.
+    unconfirmed: usize,
     /// By their numbers. The first ever is number 0, which is written to.
     pub links: BTreeMap<u64, Link>,
     links_made: u64,
@@ -139,26 +153,29 @@ impl Peer {
                 None => return Step::Blocked,
                 Some(Item::Bytes(bytes)) if connection.try_send(&[&bytes]) => return Step::Done(None),
                 Some(Item::Bytes(bytes)) => {
-                    connection.send(Driver::Task, Box::new(bytes)).map(|it| (it, None))
+                    connection.send(Driver::Task, Box::new(bytes)).map(|it| (it, Purpose::Bytes))
                 }
                 Some(Item::Body { request, span }) => {
-                    connection.send(Driver::Task, Box::new(span)).map(|it| (it, Some(request)))
+                    connection.send(Driver::Task, Box::new(span)).map(|it| (it, Purpose::Body(request)))
                 }
+                Some(Item::Confirm) => Ok((connection.flush(), Purpose::Confirm)),
             };
             self.writing = started.ok();
         }
-        let Some((operation, request)) = &self.writing else { return Step::Done(None) };
-        let step = step(operation).map(|()| request.filter(|_| operation.take().is_ok()));
-        if matches!(step, Step::Done(_)) {
-            self.writing = None;
-            tidy(connection);
-        }
-        step
+        let Some((operation, purpose)) = &self.writing else { return Step::Done(None) };
+        let succeeded = match step(operation).value() {
+            Ok(()) => operation.take().ok().map(|_| *purpose),
+            Err(step) => return step,
+        };
+        self.writing = None;
+        tidy(connection);
+        self.unconfirmed -= usize::from(succeeded == Some(Purpose::Confirm));
+        Step::Done(if let Some(Purpose::Body(request)) = succeeded { Some(request) } else { None })
     }
 
     /// Puts an empty message in the place of a request's body.
     pub fn withdraw_body(&mut self, wanted: u64) {
-        if self.writing.take_if(|(_, request)| *request == Some(wanted)).is_some() {
+        if self.writing.take_if(|(_, purpose)| *purpose == Purpose::Body(wanted)).is_some() {
             return self.queue.push_front(Item::Bytes(Vec::new()));
         }
         let body = self
@@ -210,6 +227,27 @@ impl Links {
     /// Whether a send to it has succeeded, though it has yet to be reached.
     pub fn is_owed(&self, id: Id) -> bool {
         self.peers.get(&id).is_some_and(|peer| peer.was_sent_eagerly && !peer.is_reached)
+    }
+
+    /// Finds out whether a member's library has all that has been sent to it.
+    pub fn confirm(&mut self, id: Id) {
+        self.peer(id).unconfirmed += 1;
+        self.push(id, Item::Confirm);
+    }
+
+    /// `confirm` for every member that anything has been sent to.
+    pub fn confirm_all(&mut self) {
+        let used = self.peers.iter().filter(|(_, peer)| !peer.links.is_empty() || !peer.is_flushed());
+        used.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.confirm(id));
+    }
+
+    /// Whether a member is gone, or else has confirmed all that it was asked to on a link that it reads.
+    pub fn is_settled(&self, id: Id) -> bool {
+        self.peers.get(&id).is_none_or(|peer| peer.is_gone || (peer.unconfirmed == 0 && peer.is_reached))
+    }
+
+    pub fn are_flushed(&self) -> bool {
+        self.peers.values().all(Peer::is_flushed)
     }
 
     /// The error of a call that needs one of its `members` that has left.

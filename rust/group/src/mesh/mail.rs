@@ -11,6 +11,7 @@ use burstwire_core::Error as CoreError;
 use burstwire_core::buffer::ReceiveBuffer;
 use burstwire_core::sys::copy::copy;
 
+use super::closing::Sent;
 use super::links::{Item, Landing, Links};
 use super::notice::{Channel, Notice};
 use crate::call::Kind;
@@ -106,6 +107,8 @@ pub struct Mail {
     trays: BTreeMap<Key, Tray>,
     accounts: BTreeMap<Id, Account>,
     last_request: u64,
+    /// By the context of an open group.
+    pub sent: BTreeMap<u64, Sent>,
     /// Found in the messages of collectives, with the group and the call's number. Those requests stay open.
     pub faults: Vec<(u64, u64, Cause)>,
     /// A request has ended since this was last cleared.
@@ -114,8 +117,8 @@ pub struct Mail {
 
 impl Mail {
     pub fn new(links: Links) -> Self {
-        let (requests, trays, accounts, last_request, faults, has_finished) = Default::default();
-        Self { links, requests, trays, accounts, last_request, faults, has_finished }
+        let (requests, trays, accounts, last_request, sent, faults, has_finished) = Default::default();
+        Self { links, requests, trays, accounts, last_request, sent, faults, has_finished }
     }
 
     fn account(&mut self, id: Id) -> &mut Account {
@@ -125,11 +128,18 @@ impl Mail {
     /// For a request that nothing refers to any more.
     fn finish(&mut self, number: u64, result: crate::Result<Outcome>) {
         let Some(request) = self.requests.remove(&number) else { return };
+        request.slot.finish(result);
         if let Some(peer) = request.peer.filter(|_| request.is_send()) {
             self.account(peer).offers_made -= 1;
+            self.on_send_done(request.context, request.channel, peer, &request.slot);
         }
-        request.slot.finish(result);
         self.has_finished = true;
+    }
+
+    pub fn on_send_done(&mut self, context: u64, channel: Channel, to: Id, slot: &Arc<Slot>) {
+        if channel.call().is_none() {
+            self.sent.entry(context).or_default().note(to, slot);
+        }
     }
 
     /// Returns the number of the request, whose stage is `Offered` or `Posted`.
@@ -149,6 +159,7 @@ impl Mail {
             self.links.tell_with(to, &Notice::Eager { context, channel }, span.bytes());
             self.links.peer(to).was_sent_eagerly = true;
             request.slot.finish(Ok(Outcome::Nothing));
+            self.on_send_done(context, channel, to, &request.slot);
         } else if account.offers_made == MOST_OFFERS {
             match channel.call() {
                 Some(call) => self.faults.push((

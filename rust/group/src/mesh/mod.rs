@@ -4,6 +4,7 @@
 //! the connections. A caller that waits moves the links itself, and the mesh's thread does when no caller has lately.
 
 mod agreement;
+mod closing;
 mod dispatch;
 mod links;
 mod mail;
@@ -148,7 +149,11 @@ impl Mesh {
             self.kick.notify();
         }
         let Links { wanted, unlinked, .. } = &state.mail.links;
-        if state.is_over != was_over || !wanted.is_empty() || !unlinked.is_empty() {
+        if state.is_over != was_over
+            || !wanted.is_empty()
+            || !unlinked.is_empty()
+            || !state.warnings.is_empty()
+        {
             self.endpoint.wake();
         }
     }
@@ -242,6 +247,10 @@ impl Mesh {
         std::mem::take(&mut self.state.lock().0.mail.links.unlinked)
     }
 
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.state.lock().0.warnings)
+    }
+
     pub fn lacks_link(&self, id: Id) -> bool {
         self.change(|state| !state.mail.links.is_gone(id) && state.mail.links.peer(id).links.is_empty())
     }
@@ -283,7 +292,7 @@ impl Mesh {
             let contexts: Vec<_> = state.agreements.entries.keys().copied().collect();
             contexts.into_iter().for_each(|context| state.abandon_shrink(context, CoreError::CLOSED));
         });
-        self.groups().iter().for_each(|group| drop(group.close()));
+        self.groups().iter().for_each(|group| group.leave());
     }
 
     /// For when the endpoint is about to close under the groups.
@@ -295,14 +304,28 @@ impl Mesh {
         self.state.lock().0.is_in_use()
     }
 
-    /// Whether all its groups are closed, and all that they sent has been given to the connections.
+    /// Whether all its groups are closed, and every other member holds what they sent or is gone.
     pub fn is_over(&self) -> bool {
         self.state.lock().0.is_over
     }
 
     pub fn wait_until_over(&self, wait: &mut Wait) -> burstwire_core::Result<()> {
+        self.wait_until(wait, |state| state.is_over)
+    }
+
+    /// Waits until what has been sent has been given to the connections.
+    pub fn flush(&self, wait: &mut Wait) -> burstwire_core::Result<()> {
+        self.wait_until(wait, |state| state.mail.links.are_flushed())
+    }
+
+    fn wait_until(&self, wait: &mut Wait, is_done: fn(&State) -> bool) -> burstwire_core::Result<()> {
         wait.until(self, || {
-            Ok(if self.attend() { Step::Moved(1) } else { Step::from_option(self.is_over().then_some(())) })
+            let has_moved = self.attend();
+            Ok(match is_done(&self.state.lock().0) {
+                true => Step::Done(()),
+                false if has_moved => Step::Moved(1),
+                false => Step::Blocked,
+            })
         })
     }
 }

@@ -12,6 +12,7 @@ use burstwire_core::connection::Connection;
 use burstwire_core::sys::time::{Clock, MILLISECOND, NEVER, SECOND};
 
 use super::agreement::Agreement;
+use super::closing::Close;
 use super::links::Links;
 use super::mail::{Mail, Request, Stage};
 use super::notice::{Channel, Notice};
@@ -19,7 +20,7 @@ use crate::call::Numbered;
 use crate::error::ranks;
 use crate::fault::{Cause, Fault};
 use crate::task::Slot;
-use crate::{Error, Group, Id, Outcome, Span};
+use crate::{Error, Group, Id, Span};
 
 /// A call that has waited this long asks the member that it waits for whether that has left, or makes another call.
 pub const FIRST_PROBE: u64 = 250 * MILLISECOND;
@@ -39,10 +40,8 @@ pub(super) struct Entry {
     pub group: Arc<Group>,
     /// The members that have said that they have closed it.
     pub left: BTreeSet<Id>,
-    /// Those that a tagged message has gone to.
-    sent_to: BTreeSet<Id>,
-    /// Whoever waits for its close.
-    closers: Vec<Arc<Slot>>,
+    /// Once that has begun.
+    pub close: Option<Close>,
 }
 
 /// A map by context that forgets its oldest entries.
@@ -90,8 +89,12 @@ pub struct State {
     pub(super) due: u64,
     /// Why nothing works any more.
     pub(super) halted: Option<Error>,
+    /// Every group has been closed, and the links have been asked to confirm what was sent.
+    pub(super) is_confirming: bool,
     /// Every group has been closed, and so has every link.
     pub(super) is_over: bool,
+    /// The losses that no caller was there to hear of.
+    pub(super) warnings: Vec<String>,
 }
 
 impl State {
@@ -114,13 +117,14 @@ impl State {
             has_news,
             due: NEVER,
             halted,
+            is_confirming: false,
             is_over,
+            warnings: Vec::new(),
         }
     }
 
     pub(super) fn add(&mut self, group: &Arc<Group>) {
-        let (left, sent_to, closers) = Default::default();
-        self.groups.insert(group.context, Entry { group: group.clone(), left, sent_to, closers });
+        self.groups.insert(group.context, Entry { group: group.clone(), left: BTreeSet::new(), close: None });
         self.has_news = true;
     }
 
@@ -224,7 +228,9 @@ impl State {
     }
 
     pub(super) fn attach(&mut self, id: Id, connection: &Arc<Connection>) {
-        if self.is_over || self.halted.is_some() || id == self.me || id as usize >= self.size {
+        // A greeting says that the link will be read, unless it tells a member that it counts as dead.
+        let has_left = self.mail.links.is_gone(id) && !self.dead.contains_key(&id);
+        if has_left || self.is_over || self.halted.is_some() || id == self.me || id as usize >= self.size {
             return connection.close_quietly();
         }
         let deaths = self.deaths();
@@ -251,10 +257,9 @@ impl State {
     ) -> u64 {
         let (context, is_tagged, began_at) = (group.context, channel.call().is_none(), self.clock.now());
         let is_troubled = group.is_troubled.load(Relaxed);
-        let refusal = match self.groups.get_mut(&context) {
+        let refusal = match self.groups.get(&context) {
             Some(_) if !is_tagged => None,
-            Some(entry) if !group.is_closed() => {
-                entry.sent_to.extend(peer.filter(|_| is_send));
+            Some(_) if !group.is_closed() => {
                 match (is_send && is_troubled).then(|| self.verdict(group, u64::MAX)) {
                     Some(Verdict::Broken(error)) => Some(error),
                     _ => peer
@@ -266,6 +271,9 @@ impl State {
         };
         if let Some(error) = refusal {
             slot.finish(Err(error));
+            if let Some(id) = peer.filter(|_| is_send && !group.is_closed()) {
+                self.mail.on_send_done(context, channel, id, slot);
+            }
             return 0;
         }
         if let (Some(id), Some(call)) =
@@ -333,29 +341,9 @@ impl State {
         self.has_news |= !self.faults.entries.is_empty();
     }
 
-    /// Ends the calls that a thread is blocked in, and the receives. `slot` is finished once the rest is over.
-    pub fn close(&mut self, context: u64, slot: &Arc<Slot>) {
-        let Some(entry) = self.groups.get_mut(&context) else { return slot.finish(Ok(Outcome::Nothing)) };
-        entry.closers.push(slot.clone());
-        let is_ended = |request: &Request| {
-            request.context == context && !(request.is_send() && request.slot.is_transfer())
-        };
-        let requests = self
-            .mail
-            .requests
-            .iter()
-            .filter(|(_, request)| is_ended(request) && request.channel.call().is_none());
-        for number in requests.map(|(number, _)| *number).rev().collect::<Vec<_>>() {
-            self.mail.cancel(number, Error::CLOSED);
-        }
-        self.mail.turn_all_away(context, false);
-        self.has_news = true;
-    }
-
     /// Acts on what has changed. Returns whether anything had.
     pub(super) fn settle(&mut self) -> bool {
-        self.has_news |=
-            self.mail.has_finished && self.groups.values().any(|entry| !entry.closers.is_empty());
+        self.has_news |= self.mail.has_finished && self.is_closing();
         let has_changed =
             std::mem::take(&mut self.mail.has_finished) || self.has_news || !self.mail.faults.is_empty();
         loop {
@@ -419,42 +407,5 @@ impl State {
                 },
             }
         }
-    }
-
-    fn finish_closes(&mut self) {
-        let is_quiet = |context: u64| !self.mail.requests.values().any(|request| request.context == context);
-        // A short send is done before its link is, so the close has to learn whether that comes about.
-        let is_sure = |entry: &Entry| {
-            let is_settled = |&id: &Id| !self.mail.links.is_owed(id) || self.mail.links.is_gone(id);
-            entry.group.has_told_loss.load(Relaxed) || entry.sent_to.iter().all(is_settled)
-        };
-        let is_done = |(context, entry): &(&u64, &Entry)| {
-            !entry.closers.is_empty() && is_quiet(**context) && is_sure(entry) && entry.group.retire()
-        };
-        for context in self.groups.iter().filter(is_done).map(|(context, _)| *context).collect::<Vec<_>>() {
-            let Some(Entry { group, sent_to, closers, .. }) = self.groups.remove(&context) else { continue };
-            self.closed.entry(context, || ());
-            self.has_news |= self.agreements.entries.contains_key(&context);
-            self.mail.turn_all_away(context, true);
-            let lost = ranks(&group.members, |id| sent_to.contains(&id) && self.dead.contains_key(&id));
-            let result = match sent_to.iter().find(|&&id| self.mail.links.is_owed(id)) {
-                _ if group.has_told_loss.load(Relaxed) => Ok(Outcome::Nothing),
-                _ if !lost.is_empty() => {
-                    Err(Error::lost(lost, "it may have died before it had all that was sent to it"))
-                }
-                Some(&id) => Err(self.mail.links.error_for_left(&group.members, id)),
-                None => Ok(Outcome::Nothing),
-            };
-            closers.iter().for_each(|slot| slot.finish(result.clone()));
-        }
-        if !self.is_in_use() && !self.is_over && self.mail.links.peers.values().all(|peer| peer.is_flushed())
-        {
-            self.halt(Error::CLOSED);
-            self.is_over = true;
-        }
-    }
-
-    pub(super) fn is_in_use(&self) -> bool {
-        !self.groups.is_empty() || self.agreements.entries.values().any(Agreement::is_awaited)
     }
 }

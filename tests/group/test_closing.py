@@ -1,0 +1,120 @@
+"""A close succeeds only if the other ranks hold what was sent. A loss with no caller to tell is logged."""
+
+import os
+import threading
+
+import pytest
+
+import burstwire as bw
+from tests.support import groups
+from tests.support.groups import failure
+from tests.support.peer import wait_until
+
+between_hosts = pytest.mark.parametrize("transport", ["udp", "tcp"])
+over_udp = pytest.mark.parametrize("transport", ["udp"])
+
+
+def send_and_close(group, timeout=None):
+    for _ in range(12):
+        group.send(bytes(60_000), 1)
+    group.close(timeout=timeout)
+
+
+@between_hosts
+@pytest.mark.parametrize("which", ["the last group", "a subgroup"])
+def test_close_times_out_while_a_receiver_is_stopped(ranks, which):
+    def split(group):
+        groups.first = group
+        groups.adopt(group.split(0))
+
+    pair = ranks(2)
+    if which == "a subgroup":
+        pair.run(split)
+    pair.processes[1].stop()
+    [(kind, _, _)] = pair.run(failure, send_and_close, 0.1, ranks=[0])
+    assert kind == "Timeout"
+    # It has aborted, so there is nothing more to wait for.
+    assert pair.run(bw.Group.close, ranks=[0]) == [None]
+
+
+@over_udp
+def test_close_times_out_for_the_message_of_a_collective_too(ranks):
+    def broadcast_and_close(group):
+        group.broadcast(bytearray(60_000), 0)
+        group.close(timeout=0.1)
+
+    pair = ranks(2)
+    pair.processes[1].stop()
+    assert pair.run(failure, broadcast_and_close, ranks=[0])[0][0] == "Timeout"
+
+
+@between_hosts
+@pytest.mark.parametrize("fate", ["is killed", "goes on"])
+def test_close_waits_to_learn_what_becomes_of_a_stopped_receiver(ranks, fate):
+    def receive(group):
+        return [group.recv_into(bytearray(60_000), 0) for _ in range(12)]
+
+    pair = ranks(2)
+    pair.processes[1].stop()
+    closing = pair.processes[0].start(groups.on_group, send_and_close)
+    pair.run(lambda group: wait_until(lambda: group.closed), ranks=[0])
+    if fate == "is killed":
+        pair.processes[1].kill()
+        with pytest.raises(bw.PeerLost, match="lost rank 1: it may have died"):
+            closing.result()
+    else:
+        pair.processes[1].resume()
+        closing.result()
+        assert pair.run(receive, ranks=[1]) == [[(60_000, 0)] * 12]
+
+
+@over_udp
+def test_ctrl_c_ends_the_wait_for_a_stopped_rank(ranks):
+    def interrupted(group):
+        group.broadcast(bytearray(60_000), 0)
+        threading.Thread(target=lambda: (wait_until(lambda: group.closed), os.kill(os.getpid(), 2))).start()
+        with pytest.raises(KeyboardInterrupt):
+            group.close()
+
+    pair = ranks(2, peer_timeout=600)
+    pair.processes[1].stop()
+    pair.run(interrupted, ranks=[0])
+
+
+@over_udp
+def test_close_raises_for_a_failed_send_that_nobody_has_waited_for(ranks):
+    pair = ranks(2)
+    pair.run(lambda group: group.isend(bytes(100_000), 1).done(), ranks=[0])
+    pair.run(bw.Group.close, ranks=[1])
+    assert pair.run(failure, bw.Group.close, ranks=[0])[0][::2] == ("PeerLost", [1])
+
+
+@pytest.mark.parametrize("transport", ["auto"])
+def test_what_is_cancelled_neither_counts_as_a_loss_nor_hides_one(ranks):
+    def start(group):
+        groups.subgroup = group.split(0)
+        if group.rank == 0:
+            assert group.isend(bytes(100_000), 1).cancel()
+            groups.subgroup.send(b"hello", 1)
+
+    def finish(group):
+        wait_until(lambda: not group.stats()["links"])
+        assert group.isend(b"late", 1).cancel()
+        assert groups.subgroup.irecv_into(bytearray(5), 1).cancel()
+        return group.close(), failure(groups.subgroup, bw.Group.close)[::2]
+
+    pair = ranks(2)
+    pair.run(start)
+    pair.processes[1].kill()
+    assert pair.run(finish, ranks=[0]) == [(None, ("PeerLost", [1]))]
+
+
+@over_udp
+def test_a_loss_is_logged_if_the_exit_closes_the_group(capfd, ranks):
+    pair = ranks(2)
+    pair.processes[1].stop()
+    pair.run(lambda group: group.send(b"hello", 1), ranks=[0])
+    pair.processes[0].begin_exit()
+    pair.processes[1].kill()
+    assert pair.processes[0].wait() == 0
+    assert "which would have raised: rank 0 of 2: lost rank 1: it may have died" in capfd.readouterr().err
