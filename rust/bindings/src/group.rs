@@ -417,8 +417,8 @@ impl Group {
     /// Send the bytes of `buf` to rank `dst`, which takes them with `recv_into` and the same `tag`.
     ///
     /// A message of over 63 KiB waits for its receive, so use `isend` if both ranks send first. Raises
-    /// `PeerLost` if `dst` has died or left. Raises `Timeout` after `timeout` seconds, and then nothing is
-    /// delivered.
+    /// `PeerLost` if `dst` has left, or any rank has died. Raises `Timeout` after `timeout` seconds, and then
+    /// nothing is delivered.
     #[pyo3(signature = (buf, dst, tag = 0, *, timeout = None))]
     fn send<'py>(
         &self,
@@ -444,8 +444,8 @@ impl Group {
     /// Receive the oldest message with this `tag` into the start of `buf`, and return `(length, sender)`.
     ///
     /// It takes one from rank `src`, or from any rank if that is None. The length is in bytes. Raises
-    /// `BufferTooSmall` if the message does not fit, `PeerLost` if `src` has died or left, and `Timeout`
-    /// after `timeout` seconds.
+    /// `BufferTooSmall` if the message does not fit, `PeerLost` if `src` has left or any rank has died,
+    /// and `Timeout` after `timeout` seconds.
     #[pyo3(signature = (buf, src = None, tag = 0, *, timeout = None))]
     fn recv_into<'py>(
         &self,
