@@ -197,3 +197,12 @@ def test_a_process_that_ends_by_an_exception_delivers_what_waits_for_a_link(five
     five.processes[4].resume()
     assert five.processes[1].wait() != 0
     assert on(five, 4, lambda group: group.recv_into(bytearray(5), 1)) == (5, 1)
+
+
+@over_udp
+@pytest.mark.parametrize("options", [{"peer_timeout": 600}])
+def test_a_process_that_ends_by_an_exception_does_not_wait_for_a_rank_that_it_only_receives_from(five):
+    five.processes[4].stop()
+    on(five, 1, failure, lambda group: group.recv_into(bytearray(5), 4, timeout=0.3))
+    five.processes[1].interrupt()
+    assert five.processes[1].wait() != 0

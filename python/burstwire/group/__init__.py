@@ -112,7 +112,8 @@ class Group(_core.Group):
         """Close this group, and return a new one of the ranks that are still alive.
 
         Every survivor must call it, usually after `PeerLost`. They keep their order, and are numbered from 0
-        again. Raises `Timeout` after `timeout` seconds, and this rank then has no group.
+        again. Tagged messages that were not received are discarded. Raises `Timeout` after `timeout` seconds,
+        and `PeerLost` if the others have given this rank up. It then has no group.
         """
         try:
             return self._of(self._mesh, self._shrink(timeout))
@@ -193,18 +194,18 @@ class Group(_core.Group):
     def close(self, *, timeout: float | None = None) -> None:
         """Wait until the collectives and sends that were started have been delivered, and leave the group.
 
-        Other ranks' calls that need this one then raise `PeerLost`. Raises `PeerLost` itself if a message may
-        have been lost and no call has said so yet. After `timeout` seconds it aborts, and raises `Timeout`.
-        Leaving a `with` block closes the group, or aborts it after an exception.
+        Other ranks' calls that need this one then raise `PeerLost`. Raises `PeerLost` itself if a tagged
+        message may have been lost, and no call has said so yet. After `timeout` seconds it aborts, and raises
+        `Timeout`. Leaving a `with` block closes the group, or aborts it after an exception.
         """
         deadline = Deadline(timeout)
         try:
             self._close(timeout)
-        except (PeerLost, Timeout):
+            self._mesh.close_if_unused(deadline)
+        except BaseException as error:
             with suppress(Timeout):
-                self._mesh.close_if_unused(deadline)
+                self._mesh.close_if_unused(deadline if isinstance(error, PeerLost) else Deadline(0))
             raise
-        self._mesh.close_if_unused(deadline)
 
     def abort(self) -> None:
         """Leave the group at once, without finishing what was started. The other ranks get `PeerLost`."""

@@ -129,12 +129,12 @@ class Mesh:
         if is_clean:
             self.native.close(None)
         else:
-            self.native.flush()
+            self.native.crash()
         self.native.halt()
 
     def close_if_unused(self, deadline: Deadline) -> None:
         """After a group's close: if that was the last, waits for the delivery and frees the port."""
-        if not (self.runtime.core.inherited or self.native.is_in_use):
+        if not (self.runtime.core.inherited or self.native.is_needed):
             patience = _LAST_WORDS
             try:
                 self.native.close(deadline.left())

@@ -116,8 +116,8 @@ impl Mesh {
     }
 
     #[getter]
-    fn is_in_use(&self) -> bool {
-        self.0.get().is_ok_and(|mesh| mesh.is_in_use())
+    fn is_needed(&self) -> bool {
+        self.0.get().is_ok_and(|mesh| mesh.is_needed())
     }
 
     #[getter]
@@ -125,10 +125,9 @@ impl Mesh {
         self.0.get().map_or(true, |mesh| mesh.is_over())
     }
 
-    /// Waits until what the groups have sent has been given to the connections.
-    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+    fn crash(&self, py: Python<'_>) -> PyResult<()> {
         let mesh = self.core(py)?;
-        block(py, &mut deadline(None), "group", |wait| mesh.flush(wait))
+        block(py, &mut deadline(None), "group", |wait| mesh.crash(wait))
     }
 
     /// Closes every group, and waits until the other members hold what they have sent.

@@ -154,6 +154,11 @@ impl Group {
         lock(&self.board).iter().for_each(|board| board.ring_all());
     }
 
+    /// Whether a thread is blocked in one of its collectives.
+    pub(crate) fn has_caller(&self) -> bool {
+        lock(&self.queue).caller.is_some()
+    }
+
     pub(crate) fn has_started(&self, number: u64) -> bool {
         number < lock(&self.queue).next_number
     }
@@ -422,6 +427,7 @@ impl Group {
         self.is_closed.store(true, SeqCst);
         self.mesh.change(|state| {
             state.abandon_shrink(self.context, CoreError::CLOSED);
+            state.abandon_close(self.context);
             if state.is_open(self.context) {
                 state.raise(self.context, self.first_unfinished(), Cause::Left(self.mesh.me));
             }

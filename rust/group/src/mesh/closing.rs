@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use burstwire_core::Error as CoreError;
+
 use super::agreement::Agreement;
 use super::mail::Request;
 use super::state::{Entry, State};
@@ -73,7 +75,28 @@ impl State {
     }
 
     pub(super) fn is_in_use(&self) -> bool {
-        !self.groups.is_empty() || self.agreements.entries.values().any(Agreement::is_awaited)
+        !self.groups.is_empty() || self.is_shrinking()
+    }
+
+    /// Whether the program still uses a group, or has a thread in one. The other groups are closing unattended.
+    pub(super) fn is_needed(&self) -> bool {
+        let is_unattended = |entry: &Entry| {
+            let waiters = entry.close.as_ref().map(|close| &close.waiters);
+            waiters.is_some_and(|slots| slots.iter().all(|slot| slot.is_done())) && !entry.group.has_caller()
+        };
+        !self.groups.values().all(is_unattended) || self.is_shrinking()
+    }
+
+    fn is_shrinking(&self) -> bool {
+        self.agreements.entries.values().any(Agreement::is_awaited)
+    }
+
+    /// An abort leaves a close that is under way without its answer.
+    pub fn abandon_close(&mut self, context: u64) {
+        let error = CoreError::Invalid("the group was aborted before its close had finished");
+        if let Some(Entry { close: Some(close), .. }) = self.groups.get(&context) {
+            close.waiters.iter().for_each(|slot| slot.finish(Err(error.clone().into())));
+        }
     }
 
     pub(super) fn finish_closes(&mut self) {
@@ -87,7 +110,7 @@ impl State {
             return;
         }
         if !std::mem::replace(&mut self.is_confirming, true) {
-            self.mail.links.confirm_all();
+            self.mail.links.confirm_each(|peer| !peer.links.is_empty() || !peer.is_flushed());
         }
         if self.mail.links.are_flushed() {
             self.halt(Error::CLOSED);
@@ -131,7 +154,8 @@ impl State {
 
     fn judge(&self, group: &Group, Sent { to, failed }: &Sent) -> Result<Outcome> {
         let links = &self.mail.links;
-        let dead = ranks(&group.members, |id| to.contains(&id) && self.dead.contains_key(&id));
+        let is_lost = |id| to.contains(&id) && self.dead.contains_key(&id) && !links.has_held_all(id);
+        let dead = ranks(&group.members, is_lost);
         match (&self.halted, to.iter().find(|&&id| links.is_owed(id))) {
             (Some(given_up @ Error::Lost { .. }), _) if !to.is_empty() => Err(given_up.clone()),
             _ if !dead.is_empty() => {

@@ -120,6 +120,8 @@ pub struct Peer {
     pub is_reached: bool,
     /// The send of a short message to it has succeeded, which waits for no answer.
     pub was_sent_eagerly: bool,
+    /// It has died, but had confirmed everything by then.
+    has_held_all: bool,
     /// Why it could not be dialled, if it is gone for that.
     pub dial_error: Option<String>,
 }
@@ -127,6 +129,14 @@ pub struct Peer {
 impl Peer {
     pub fn is_flushed(&self) -> bool {
         self.writing.is_none() && self.queue.is_empty()
+    }
+
+    /// Asks the link what it has delivered, while it is still there.
+    pub fn note_death(&mut self) {
+        let is_written = self.writing.as_ref().is_none_or(|(_, purpose)| *purpose == Purpose::Confirm)
+            && self.queue.iter().all(|item| matches!(item, Item::Confirm));
+        let flush = self.links.get(&0).filter(|_| is_written).map(|link| link.connection.flush());
+        self.has_held_all = flush.is_some_and(|flush| step(&flush) == Step::Done(()) && flush.take().is_ok());
     }
 
     pub fn is_flooded(&self) -> bool {
@@ -229,16 +239,21 @@ impl Links {
         self.peers.get(&id).is_some_and(|peer| peer.was_sent_eagerly && !peer.is_reached)
     }
 
+    pub fn has_held_all(&self, id: Id) -> bool {
+        self.peers.get(&id).is_some_and(|peer| peer.has_held_all)
+    }
+
     /// Finds out whether a member's library has all that has been sent to it.
     pub fn confirm(&mut self, id: Id) {
         self.peer(id).unconfirmed += 1;
         self.push(id, Item::Confirm);
     }
 
-    /// `confirm` for every member that anything has been sent to.
-    pub fn confirm_all(&mut self) {
-        let used = self.peers.iter().filter(|(_, peer)| !peer.links.is_empty() || !peer.is_flushed());
-        used.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.confirm(id));
+    /// `confirm` for the members that are `chosen`, which it returns.
+    pub fn confirm_each(&mut self, chosen: impl Fn(&Peer) -> bool) -> Vec<Id> {
+        let ids: Vec<_> = self.peers.iter().filter(|(_, peer)| chosen(peer)).map(|(id, _)| *id).collect();
+        ids.iter().for_each(|&id| self.confirm(id));
+        ids
     }
 
     /// Whether a member is gone, or else has confirmed all that it was asked to on a link that it reads.

@@ -300,8 +300,8 @@ impl Mesh {
         self.change(|state| state.halt(Error::CLOSED));
     }
 
-    pub fn is_in_use(&self) -> bool {
-        self.state.lock().0.is_in_use()
+    pub fn is_needed(&self) -> bool {
+        self.state.lock().0.is_needed()
     }
 
     /// Whether all its groups are closed, and every other member holds what they sent or is gone.
@@ -313,12 +313,16 @@ impl Mesh {
         self.wait_until(wait, |state| state.is_over)
     }
 
-    /// Waits until what has been sent has been given to the connections.
-    pub fn flush(&self, wait: &mut Wait) -> burstwire_core::Result<()> {
-        self.wait_until(wait, |state| state.mail.links.are_flushed())
+    /// For a process that ends by an exception: delivers what was sent, but finishes nothing that was only started.
+    pub fn crash(&self, wait: &mut Wait) -> burstwire_core::Result<()> {
+        let ids = self.change(|state| state.mail.links.confirm_each(|peer| peer.was_sent_eagerly));
+        self.wait_until(wait, |state| ids.iter().all(|&id| state.mail.links.is_settled(id)))?;
+        self.halt();
+        self.close_all();
+        Ok(())
     }
 
-    fn wait_until(&self, wait: &mut Wait, is_done: fn(&State) -> bool) -> burstwire_core::Result<()> {
+    fn wait_until(&self, wait: &mut Wait, is_done: impl Fn(&State) -> bool) -> burstwire_core::Result<()> {
         wait.until(self, || {
             let has_moved = self.attend();
             Ok(match is_done(&self.state.lock().0) {

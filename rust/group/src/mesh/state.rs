@@ -196,6 +196,7 @@ impl State {
         }
         if self.dead.insert(id, why.into()).is_none() {
             self.has_new_deaths = true;
+            self.mail.links.peer(id).note_death();
             // If it lives after all, it must not take the end of the link for our death.
             let deaths = self.deaths();
             self.mail.links.tell(id, &deaths);
