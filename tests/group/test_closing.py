@@ -13,6 +13,11 @@ from tests.support.peer import Process, wait_until
 
 between_hosts = pytest.mark.parametrize("transport", ["udp", "tcp"])
 over_udp = pytest.mark.parametrize("transport", ["udp"])
+each_call = pytest.mark.parametrize(
+    "call",
+    [lambda group: group.send(bytes(60_000), 1), lambda group: group.broadcast(bytearray(60_000), 0)],
+    ids=["send", "broadcast"],
+)
 
 
 def split(group):
@@ -37,17 +42,6 @@ def test_close_times_out_while_a_receiver_is_stopped(ranks, which):
         pair.run(split)
     pair.processes[1].stop()
     assert pair.run(close_twice, ranks=[0]) == [("Timeout", None)]
-
-
-@over_udp
-def test_close_times_out_for_the_message_of_a_collective_too(ranks):
-    def broadcast_and_close(group):
-        group.broadcast(bytearray(60_000), 0)
-        group.close(timeout=0.1)
-
-    pair = ranks(2)
-    pair.processes[1].stop()
-    assert pair.run(failure, broadcast_and_close, ranks=[0])[0][0] == "Timeout"
 
 
 @between_hosts
@@ -86,12 +80,27 @@ def test_the_last_close_waits_for_a_subgroup_that_was_dropped_and_frees_the_port
 
 
 @over_udp
-def test_an_abort_fails_the_close_that_another_thread_waits_in(ranks):
+@pytest.mark.parametrize("end", [bw.Group.close, bw.Group.abort])
+def test_the_transfer_of_a_dropped_subgroup_outlives_the_last_group(ranks, end):
+    def start_and_drop(group):
+        groups.subgroup.isend(bytes(100_000), 1)
+        del groups.subgroup
+        end(group)
+
+    pair = ranks(2)
+    pair.run(split)
+    pair.run(start_and_drop, ranks=[0])
+    assert pair.run(lambda _: groups.subgroup.recv_into(bytearray(100_000), 0), ranks=[1]) == [(100_000, 0)]
+
+
+@over_udp
+@each_call
+def test_an_abort_fails_the_close_that_another_thread_waits_in(ranks, call):
     pair = ranks(2)
     pair.processes[1].stop()
-    closing = pair.processes[0].start(groups.on_group, send_and_close)
+    closing = pair.processes[0].start(groups.on_group, lambda group: (call(group), group.close()))
     pair.run(lambda group: wait_until(lambda: group.closed), ranks=[0])
-    assert pair.run(failure, lambda group: group.close(timeout=0.1), ranks=[0])[0][0] == "Timeout"
+    assert pair.run(failure, lambda group: group.close(timeout=0.5), ranks=[0])[0][0] == "Timeout"
     with pytest.raises(ValueError, match="aborted before its close had finished"):
         closing.result()
 
@@ -124,10 +133,10 @@ def test_a_send_to_a_rank_that_is_dead_but_not_yet_missed_is_a_loss(ranks):
 
 
 @over_udp
-@pytest.mark.parametrize("call", [bw.Group.send, bw.Group.broadcast])
+@each_call
 def test_ctrl_c_ends_the_wait_for_a_stopped_rank(ranks, call):
     def interrupted(group):
-        call(group, bytearray(60_000), int(call is bw.Group.send))
+        call(group)
         threading.Thread(target=lambda: (wait_until(lambda: group.closed), os.kill(os.getpid(), 2))).start()
         with pytest.raises(KeyboardInterrupt):
             group.close()

@@ -10,7 +10,7 @@ from typing import Any, Self
 from burstwire import _core
 from burstwire._interrupts import clear_frames, let_through
 from burstwire._waiting import Deadline
-from burstwire.errors import AuthError, Error, PeerLost, Timeout
+from burstwire.errors import AuthError, Error, PeerLost
 from burstwire.group._join import join, read_options
 from burstwire.group._launcher import find_seat
 from burstwire.group._mesh import Mesh
@@ -203,7 +203,7 @@ class Group(_core.Group):
             self._close(timeout)
             self._mesh.close_if_unused(deadline)
         except BaseException as error:
-            with suppress(Timeout):
+            with suppress(Error):
                 self._mesh.close_if_unused(deadline if isinstance(error, PeerLost) else Deadline(0))
             raise
 

@@ -8,7 +8,7 @@ from burstwire._node.dial import Target
 from burstwire._node.runtime import Runtime
 from burstwire._waiting import Deadline
 from burstwire.cm.session import Outcome
-from burstwire.errors import Error
+from burstwire.errors import Error, InvalidState
 from burstwire.group._rendezvous import Rendezvous, Roster
 from burstwire.listener import Listener
 
@@ -127,7 +127,8 @@ class Mesh:
 
     def _before_close(self, is_clean: bool) -> None:
         if is_clean:
-            self.native.close(None)
+            with suppress(InvalidState):  # Another thread has aborted.
+                self.native.close(None)
         else:
             self.native.crash()
         self.native.halt()

@@ -154,11 +154,6 @@ impl Group {
         lock(&self.board).iter().for_each(|board| board.ring_all());
     }
 
-    /// Whether a thread is blocked in one of its collectives.
-    pub(crate) fn has_caller(&self) -> bool {
-        lock(&self.queue).caller.is_some()
-    }
-
     pub(crate) fn has_started(&self, number: u64) -> bool {
         number < lock(&self.queue).next_number
     }

@@ -13,6 +13,7 @@ use crate::error::ranks;
 use crate::task::Slot;
 use crate::{Error, Group, Id, Outcome, Result};
 
+pub const ABORTED: CoreError = CoreError::Invalid("the group was aborted before its close had finished");
 /// How many of a group's failed sends are kept for its close.
 const MOST_FAILED: usize = 64;
 
@@ -78,13 +79,12 @@ impl State {
         !self.groups.is_empty() || self.is_shrinking()
     }
 
-    /// Whether the program still uses a group, or has a thread in one. The other groups are closing unattended.
+    /// Whether there is a group that needs more than to have its messages confirmed, or whose close has a caller.
     pub(super) fn is_needed(&self) -> bool {
-        let is_unattended = |entry: &Entry| {
-            let waiters = entry.close.as_ref().map(|close| &close.waiters);
-            waiters.is_some_and(|slots| slots.iter().all(|slot| slot.is_done())) && !entry.group.has_caller()
-        };
-        !self.groups.values().all(is_unattended) || self.is_shrinking()
+        let is_unattended =
+            |close: &Close| close.is_confirming && close.waiters.iter().all(|slot| slot.is_done());
+        self.is_shrinking()
+            || !self.groups.values().all(|entry| entry.close.as_ref().is_some_and(is_unattended))
     }
 
     fn is_shrinking(&self) -> bool {
@@ -93,10 +93,21 @@ impl State {
 
     /// An abort leaves a close that is under way without its answer.
     pub fn abandon_close(&mut self, context: u64) {
-        let error = CoreError::Invalid("the group was aborted before its close had finished");
         if let Some(Entry { close: Some(close), .. }) = self.groups.get(&context) {
-            close.waiters.iter().for_each(|slot| slot.finish(Err(error.clone().into())));
+            close.waiters.iter().for_each(|slot| slot.finish(Err(ABORTED.into())));
         }
+    }
+
+    /// Ends every link now, and with them the closes that are under way.
+    pub(super) fn cut_short(&mut self) {
+        self.is_cut_short |= !self.is_over;
+        self.groups
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|context| self.abandon_close(context));
+        self.halt(Error::CLOSED);
     }
 
     pub(super) fn finish_closes(&mut self) {

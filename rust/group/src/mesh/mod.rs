@@ -297,7 +297,7 @@ impl Mesh {
 
     /// For when the endpoint is about to close under the groups.
     pub fn halt(&self) {
-        self.change(|state| state.halt(Error::CLOSED));
+        self.change(State::cut_short);
     }
 
     pub fn is_needed(&self) -> bool {
@@ -309,8 +309,12 @@ impl Mesh {
         self.state.lock().0.is_over
     }
 
+    /// Fails if `halt` comes first.
     pub fn wait_until_over(&self, wait: &mut Wait) -> burstwire_core::Result<()> {
-        self.wait_until(wait, |state| state.is_over)
+        let is_cut_short = || self.state.lock().0.is_cut_short;
+        let was_cut_short = is_cut_short();
+        self.wait_until(wait, |state| state.is_over)?;
+        if is_cut_short() && !was_cut_short { Err(closing::ABORTED) } else { Ok(()) }
     }
 
     /// For a process that ends by an exception: delivers what was sent, but finishes nothing that was only started.

@@ -93,6 +93,8 @@ pub struct State {
     pub(super) is_confirming: bool,
     /// Every group has been closed, and so has every link.
     pub(super) is_over: bool,
+    /// The links were ended before that.
+    pub(super) is_cut_short: bool,
     /// The losses that no caller was there to hear of.
     pub(super) warnings: Vec<String>,
 }
@@ -119,6 +121,7 @@ impl State {
             halted,
             is_confirming: false,
             is_over,
+            is_cut_short: false,
             warnings: Vec::new(),
         }
     }
