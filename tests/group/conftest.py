@@ -4,6 +4,7 @@ from tests.support.groups import Ranks
 
 #: With a named transport, every rank counts as a host of its own.
 TRANSPORTS = {"one host": "auto", "udp": "udp"}
+over_udp = pytest.mark.parametrize("transport", ["udp"])
 
 
 @pytest.fixture(params=TRANSPORTS.values(), ids=TRANSPORTS.keys())

@@ -7,12 +7,12 @@ import threading
 import pytest
 
 import burstwire as bw
+from tests.group.conftest import over_udp
 from tests.support import groups
 from tests.support.groups import failure
 from tests.support.peer import Process, wait_until
 
 between_hosts = pytest.mark.parametrize("transport", ["udp", "tcp"])
-over_udp = pytest.mark.parametrize("transport", ["udp"])
 each_call = pytest.mark.parametrize(
     "call",
     [lambda group: group.send(bytes(60_000), 1), lambda group: group.broadcast(bytearray(60_000), 0)],

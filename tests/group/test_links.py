@@ -9,10 +9,9 @@ import pytest
 
 import burstwire as bw
 from burstwire.cm.table import State
+from tests.group.conftest import over_udp
 from tests.support.groups import failure
 from tests.support.peer import wait_until
-
-over_udp = pytest.mark.parametrize("transport", ["udp"])
 
 
 def on(ranks, rank, function, *args):

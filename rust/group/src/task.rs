@@ -54,7 +54,7 @@ impl Slot {
         self.is_cancelled.load(Acquire)
     }
 
-    /// Its result, which the program has not been told of by this.
+    /// Its result, if it is done. Unlike `Task::result`, this does not count as telling the program of a loss.
     pub fn peek(&self) -> Option<Result<Outcome>> {
         lock(&self.result).clone()
     }

@@ -20,9 +20,9 @@ const MOST_FAILED: usize = 64;
 /// What has become of a group's tagged sends.
 #[derive(Default)]
 pub struct Sent {
-    /// Those to which one has succeeded.
+    /// The members to which a send has succeeded.
     to: BTreeSet<Id>,
-    /// Those that have failed for a lost rank. Nobody may ever look at them.
+    /// The sends that have failed for a lost rank. The program may never look at their results.
     failed: Vec<Arc<Slot>>,
 }
 
@@ -91,7 +91,7 @@ impl State {
         self.agreements.entries.values().any(Agreement::is_awaited)
     }
 
-    /// An abort leaves a close that is under way without its answer.
+    /// For an abort: fails the calls that wait for the group's close.
     pub fn abandon_close(&mut self, context: u64) {
         if let Some(Entry { close: Some(close), .. }) = self.groups.get(&context) {
             close.waiters.iter().for_each(|slot| slot.finish(Err(ABORTED.into())));

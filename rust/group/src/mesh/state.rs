@@ -40,7 +40,7 @@ pub(super) struct Entry {
     pub group: Arc<Group>,
     /// The members that have said that they have closed it.
     pub left: BTreeSet<Id>,
-    /// Once that has begun.
+    /// Its close, once that has begun.
     pub close: Option<Close>,
 }
 
@@ -93,7 +93,7 @@ pub struct State {
     pub(super) is_confirming: bool,
     /// Every group has been closed, and so has every link.
     pub(super) is_over: bool,
-    /// The links were ended before that.
+    /// The links were ended without waiting for the groups' closes.
     pub(super) is_cut_short: bool,
     /// The losses that no caller was there to hear of.
     pub(super) warnings: Vec<String>,
